@@ -190,3 +190,24 @@ def test_another_function_in_all_gates():
     constants = {"w": noise(1, 20, 4), "r": noise(1, 20, 5)}
     a, b = (onnx_model(graph.format(x), **constants) for x in ("Sigmoid", "HardSigmoid"))
     assert_named(a, b, "activation", "y", "in place of the Sigmoid, in 3 places")
+
+
+def test_a_converter_that_lost_track_of_the_layout_among_equal_sizes():
+    """As onnx2tf does after a channel shuffle: it splits and convolves NCHW as if it were NHWC."""
+    rng = np.random.default_rng(0)
+    w = {"v": rng.standard_normal((8, 8, 1, 1), "f4"), "w": rng.standard_normal((4, 4, 1, 1), "f4")}
+
+    def model(between):
+        body = f"a = Conv(x, v) b = {between}(a) c = Slice(b, four, eight, one) y = Conv(c, w)"
+        graph = f"(float[1, 8, 8, 8] x) => (float[1, 4, 8, 8] y) {{ {body} }}"
+        return onnx_model(graph, one=[1], four=[4], eight=[8], **w)
+
+    (fault,) = diff(model("Identity"), model("Transpose<perm = [0, 3, 1, 2]>")).faults
+    assert fault.cause == "input-layout" and fault.explanation.startswith("B ")
+
+
+def test_a_constant_that_is_broadcast_along_another_axis():
+    w = np.random.default_rng(0).standard_normal((8, 8), "f4")
+    graph = "(float[1,8,8] x) => (float[1,8,8] y) { p = MatMul(x, w) t = Tanh(p) y = Mul(t, g) }"
+    (fault,) = diff(onnx_model(graph, w=w, g=w[0]), onnx_model(graph, w=w, g=w[0, :, None])).faults
+    assert fault.explanation == "B lays the constant along axes (1,) of [1, 8, 8], not (2,)."

@@ -1,12 +1,13 @@
 """What `diff` reports when a runtime refuses, is missing, or changes when it is watched."""
 
+import shlex
 import sys
 
 import numpy as np
 import pytest
 
 from samebits import BackendError, diff, evaluate
-from samebits.runners import RunResult, execute
+from samebits.runners import RunFailure, RunResult, execute
 from samebits.tools.diagnose.capture import sides
 from tests.support.onnx_models import onnx_model
 from tests.support.tflite_models import op, tensor, tflite_model
@@ -54,3 +55,17 @@ def test_a_missing_runtime_says_how_to_install_it(command, saved, monkeypatch):
     monkeypatch.setitem(sys.modules, "tflite_micro", None)
     with pytest.raises(BackendError, match=r'pip install "samebits\[micro]"'):
         command(f"{saved('m.tflite', networks.as_tflite())}@micro")
+
+
+def test_a_refusal_says_if_the_runtime_works_without_its_optimisations(saved, monkeypatch):
+    def without_xnnpack(runner, job, runs, timeout):
+        return (
+            RunFailure("refused", "no")
+            if runner.name == "litert"
+            else execute(runner, job, runs, timeout)
+        )
+
+    monkeypatch.setattr(sides, "execute", without_xnnpack)
+    a, b = saved("a.onnx", networks.as_onnx()), saved("b.tflite", networks.as_tflite())
+    (fault,) = diff(a, b).faults
+    assert diff(a, shlex.split(fault.fix.removesuffix("."))[-1]).verdict == "rounding"

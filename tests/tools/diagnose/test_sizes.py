@@ -39,7 +39,7 @@ def test_a_batch_that_was_built_into_a_reshape():
     b = model("r = Reshape(p, shape) y = Tanh(r)", shape=[1, 64, 8])
     (fault,) = diff(model("y = Tanh(p)"), b).faults
     assert fault.cause == "refused" and "at x=2x64x8" in fault.explanation
-    assert "Convert again with this axis free" in fault.fix
+    assert "convert again with this axis free" in fault.fix
 
 
 def test_samples_that_one_side_mixes():
@@ -85,7 +85,10 @@ def test_sizes_that_the_model_does_not_take_are_asked_for(tmp_path):
 
 def test_a_size_that_is_given_for_one_input_holds_for_the_others():
     graph = "(float[N, T] x, float[N, T] z) => (float[N, T] y) { y = Add(x, z) }"
-    assert "z=3x5" in str(diff(onnx_model(graph), shapes={"x": (3, 5)}))
+    report = diff(
+        onnx_model(graph), onnx_model(graph.replace("x, z", "z, x")), shapes={"x": (3, 5)}
+    )
+    assert report.verdict == "identical" and "sizes open" not in str(report)
 
 
 @pytest.mark.parametrize("shape", [(2, 8), (5, 8)])

@@ -89,7 +89,7 @@ class InputSource:
             self.feed = self._completed(self._from_dump(dumped, specs[0]))
         else:
             shapes = self._shapes_for(specs[-1].interface)
-            self.feed, self.guessed = self._random(shapes), guessed_shapes(self._free, shapes)
+            self.feed, self.guessed = self._random(shapes), guessed_shapes(file, self._free, shapes)
 
     def _shapes_for(self, other: ModelInterface) -> dict[str, Shape]:
         """Shapes for A's inputs. If the `other` model does not take those, it gives the sizes."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,12 @@ from samebits.errors import InputError, InvalidModelError
 from samebits.errors.advice import advice
 from samebits.formats.interface import ModelInterface
 from samebits.formats.model import Model
-from samebits.inputs.checking import by_input_name, checked_constants, unfrozen_inputs
+from samebits.inputs.checking import (
+    by_input_name,
+    checked_constants,
+    sharing_sizes,
+    unfrozen_inputs,
+)
 from samebits.ir import Array, Graph, Shape, TensorInfo
 
 
@@ -39,28 +44,32 @@ def any_shapes(
     Axes with the same symbol get the same size. A resizable axis has its declared size at first.
     """
     fixed = by_input_name(model, shapes)
-    inputs = [x for x in unfrozen_inputs(model, shapes, frozen) if x.shape is not None]
-    symbols = {x.shape[0]: sizes.batch for x in model.inputs if x.shape}
-    for info in model.inputs:
-        symbols |= zip(info.shape or (), fixed.get(info.name, ()))
-    symbols.pop("?", None)  # it stands for another size each time
+    inputs = sharing_sizes(model, unfrozen_inputs(model, shapes, frozen))
+    batches = {x.shape[0] for x in model.inputs if x.shape} - {"?"}  # "?" is no symbol
 
     def size(name: str, axis: int, declared: int | str) -> int:
         wanted, first = (x.length if axis else x.batch for x in (sizes, FIRST_SIZES))
         if isinstance(declared, str):
-            return symbols.get(declared, wanted)
+            return sizes.batch if declared in batches else wanted
         is_resized = axis in model.resizable.get(name, ()) and name not in fixed and wanted != first
         return wanted if is_resized else declared
 
     return {
-        x.name: tuple(size(x.name, *entry) for entry in enumerate(x.shape or ())) for x in inputs
+        x.name: tuple(size(x.name, *entry) for entry in enumerate(x.shape))
+        for x in inputs
+        if x.shape is not None
     }
 
 
-def guessed_shapes(inputs: Iterable[TensorInfo], shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+def guessed_shapes(
+    model: ModelInterface, inputs: Sequence[TensorInfo], shapes: Mapping[str, Shape]
+) -> dict[str, Shape]:
     """The `shapes` of those inputs that leave more than their batch open."""
-    open_inputs = (x for x in inputs if x.shape and any(isinstance(n, str) for n in x.shape[1:]))
-    return {x.name: shapes[x.name] for x in open_inputs if x.name in shapes}
+    return {
+        x.name: shapes[x.name]
+        for x in sharing_sizes(model, inputs)
+        if x.shape and any(isinstance(size, str) for size in x.shape[1:])
+    }
 
 
 def spelled_shapes(shapes: Mapping[str, Shape]) -> str:
@@ -97,7 +106,7 @@ class SizedModel:
     ) -> SizedModel:
         frozen = checked_constants(model, constants or {})
         sizes = any_shapes(model, shapes or {}, frozen)
-        guessed = guessed_shapes(unfrozen_inputs(model, shapes or {}, frozen), sizes)
+        guessed = guessed_shapes(model, unfrozen_inputs(model, shapes or {}, frozen), sizes)
         return SizedModel(model, frozen, sizes, guessed)
 
     def read(self) -> Graph:

@@ -124,6 +124,12 @@ def flatten_order(c: CandidateNode) -> Iterator[Hypothesis]:
             )
 
 
+def _splits_a_cube(c: CandidateNode) -> bool:
+    """Where sizes are equal, a converter can lose track of the layout with no error of shape."""
+    is_split = isinstance(c.node.op, tosa.Slice) and c.node in c.subgraph.nodes
+    return is_split and not c.same_file and len({*c.node.inputs[0].shape[1:]}) == 1
+
+
 def input_layout(c: CandidateNode) -> Iterator[Hypothesis]:
     if isinstance(op := c.node.op, tosa.Transpose):
         shape, theirs = list(c.node.inputs[0].shape), c.match and c.match.op
@@ -131,7 +137,7 @@ def input_layout(c: CandidateNode) -> Iterator[Hypothesis]:
             yield c.edit(f"reshapes {shape} without transposing it by {op.perm}", op=layers.Clip())
         elif theirs != op:
             yield c.edit(f"transposes {shape} by {theirs.perm}, not by {op.perm}", op=theirs)
-    if not _reads_input(c) or c.x.ndim < 3:
+    if not (_reads_input(c) or _splits_a_cube(c)) or c.x.ndim < 3:
         return
     for detail, misread in _misreadings(c.x.shape):
         claim = f"reads an input that has {detail}"

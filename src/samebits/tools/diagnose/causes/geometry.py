@@ -15,6 +15,7 @@ from samebits import layers, tosa
 from samebits.ir import Array, Shape
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
 from samebits.tools.diagnose.graph.dequantized import HypotheticalOp
+from samebits.tools.diagnose.graph.layouts import squeezed
 from samebits.tools.diagnose.graph.views import behind
 
 _WINDOWED = layers.Convolution | layers.Pooling
@@ -85,7 +86,25 @@ def padding(c: CandidateNode) -> Iterator[Hypothesis]:
             yield explicitly_padded(c, "counts the padding in the pool (count_include_pad)")
 
 
+def _broadcast_axes(c: CandidateNode) -> Iterator[Hypothesis]:
+    """A constant that fits along other axes too, since they have the same sizes."""
+    shape = c.node.output.shape
+    for at, constant in c.node.constants.items():
+        held, values = constant.values.shape, constant.values.squeeze()
+        own = tuple(n for n, size in enumerate(held, start=len(shape) - len(held)) if size != 1)
+        if len(own) == len(squeezed(shape)):
+            continue  # it is not broadcast
+        for axes in itertools.permutations(range(len(shape)), len(own)):
+            if axes != own and tuple(shape[n] for n in axes) == values.shape:
+                sizes = [size if n in axes else 1 for n, size in enumerate(shape)]
+                moved = values.transpose(np.argsort(axes)).reshape(sizes)
+                claim = f"lays the constant along axes {axes} of {list(shape)}, not {own}"
+                yield c.edit(claim, c.node.with_constant(at, moved))
+
+
 def axis(c: CandidateNode) -> Iterator[Hypothesis]:
+    if isinstance(c.node.op, layers.Binary):
+        yield from _broadcast_axes(c)
     op, shape = c.node.op, c.node.inputs[0].shape
     rank = len(shape)
     if isinstance(own := getattr(op, "axis", None), int) and not isinstance(op, tosa.Reverse):

@@ -73,7 +73,9 @@ CAUSES = (
     ),
     Cause("channel-order", arrangement.channel_order, _SAME_ORDER),
     Cause(
-        "input-layout", arrangement.input_layout, "Transpose the input: a reshape moves nothing."
+        "input-layout",
+        arrangement.input_layout,
+        "Transpose the tensor into the layout that this layer expects. A reshape does not do that.",
     ),
     Cause("weight-layout", weights.misplaced, "Give each layer its own weights."),
     Cause(

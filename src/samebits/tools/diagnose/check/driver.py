@@ -17,7 +17,7 @@ from samebits.runners import RUNNERS, Job, RunFailure, Runner, execute, runner_n
 from samebits.tools.diagnose.capture.sizes import SizedModel, guess_note
 from samebits.tools.diagnose.check import ranges
 from samebits.tools.diagnose.check.batches import batch_hazards
-from samebits.tools.diagnose.check.biases import bias_hazards, repaired
+from samebits.tools.diagnose.check.biases import BiasHazard, bias_hazards, repaired
 from samebits.tools.diagnose.check.float16 import float16_hazards
 from samebits.tools.diagnose.check.hazard import CheckReport, Hazard
 from samebits.tools.diagnose.graph.network import EditableNetwork
@@ -94,13 +94,18 @@ def check(
     cured = tuple(found.hazard for found in biases if found.hazard.repairable)
     if fix is None:
         return CheckReport(name, runner, tuple(hazards), notes=tuple(notes))
-    if cured or source.model.dependencies:
-        write_model(fix, repaired(source, biases), source.files)
-    elif source.path and source.path.is_file():  # text is held in binary form
-        write_file(fix, source.path.read_bytes())
-    else:  # a pipe can be read only once
-        write_file(fix, source.content)
+    _write_repaired(fix, source, biases)
     return CheckReport(name, runner, tuple(hazards), cured, str(fix), tuple(notes))
+
+
+def _write_repaired(path: StrPath, source: Source, biases: list[BiasHazard]) -> None:
+    """With nothing to repair, the copy has the bytes of the model's file."""
+    if any(x.hazard.repairable for x in biases) or source.model.dependencies:
+        write_model(path, repaired(source, biases), source.files)
+    elif source.path and source.path.is_file():  # `content` is the binary form of a text file
+        write_file(path, source.path.read_bytes())
+    else:  # a pipe can be read only once
+        write_file(path, source.content)
 
 
 def _range_hazards(source: Source, graph: Graph, float16: bool) -> Iterator[Hazard]:
@@ -131,4 +136,5 @@ def _refusal(runner: Runner, job: Job, notes: list[str]) -> Iterator[Hazard]:
         notes.append(f"{runner.name} was not asked to load the model: {outcome.message}")
     else:
         text = f"{runner.title} cannot load the model: {outcome.message}"
-        yield Hazard(outcome.kind, None, text, "", runners=(runner.name,))
+        fix = "Export the model without what the runtime names, or choose another runtime."
+        yield Hazard(outcome.kind, None, text, fix, runners=(runner.name,))

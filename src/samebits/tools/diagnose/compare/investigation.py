@@ -106,6 +106,8 @@ class Investigation:
         watched = side.again()
         with activity(f"watching {side.spec.runner_name}"):
             watched.run(self._sides.feeds(side, test_inputs), self._sides.timeout, plain)
+        if watched.failure:  # against a dump, this is its first run
+            self._sides.failures[side] = watched.failure
         return watched
 
     def _look_at(self, run: PairedRun) -> tuple[Examination, Evidence]:
@@ -165,12 +167,8 @@ class Investigation:
         """The whole report. `further` has the run with the fault, if it was not screened."""
         a, b = exam.sides if exam else (self._sides.a, self._sides.b)
         report = self._judged(evidence, exam, further)
-        failures = [
-            self._sides.failures.get(side) or watched.failure
-            for side, watched in ((self._sides.a, a), (self._sides.b, b))
-        ]
-        if any(failures):
-            report = with_failures(report, (a, b), failures, self._sides.timeout)
+        if self._sides.failures:
+            report = with_failures(report, self._sides, self._screening.test_inputs)
         return replace(
             report,
             findings=with_surroundings(report.findings, a, b),

@@ -27,7 +27,7 @@ from samebits.tools.diagnose.report.records import Finding
 
 # NRMSEs at which no other way to match the inputs is worth a try.
 _NEAR_IF_LOSSY, _NEAR = 0.02, 1e-4
-_UNLIKELY = 1.5  # a faulty first layer mismatches in every way, so near ties go to the likeliest
+_UNLIKELY = 1.5  # a faulty first layer differs under every mapping, so the likeliest wins near ties
 _MAX_TRIED, _INPUTS_TRIED = 16, 3
 
 
@@ -135,12 +135,12 @@ def best_match(
 
 
 def _by_layers(choices: Sequence[SidePair], test_input: TestInput) -> SidePair:
-    """The one whose alignment has the fewest mismatches."""
+    """The one whose alignment links the most similar tensors."""
     a, found = choices[0].a.again(), list[tuple[float, SidePair]]()
     a.run([test_input.feed], choices[0].timeout)
     for sides in (x for x in choices if x.b.network):
-        mismatches = align(a, sides.b, sides.mapping or ()).mismatches
-        found.append((mismatches * (_UNLIKELY if found else 1), sides))
+        total = align(a, sides.b, sides.mapping or ()).total_dissimilarity
+        found.append((total * (_UNLIKELY if found else 1), sides))
         if not found[-1][0]:
             break
     return min(found, key=lambda entry: entry[0])[1] if found else choices[0]

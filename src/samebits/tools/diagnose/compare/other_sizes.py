@@ -22,8 +22,8 @@ from samebits.tools.diagnose.report.diff_report import DiffReport
 from samebits.tools.diagnose.report.records import Finding
 
 _FIX = (
-    "The conversion may have built the size that it was traced at into a constant, such as a "
-    "reshape's. Convert again with this axis free, or fix it in both files."
+    "If the converter built the size that it traced into a constant, such as a reshape's, convert "
+    "again with this axis free."
 )
 
 
@@ -31,7 +31,7 @@ def with_other_sizes(report: DiffReport, first: Screening) -> DiffReport:
     """The report on the size that shows a fault, if one does. Otherwise `report`, with notes."""
     if report.faults or first.sides.is_stateful:
         return report
-    notes = []
+    notes, sound = [], []
     for source in first.source.at_other_sizes():
         changed = {
             k: x.shape for k, x in source.feed.items() if x.shape != first.source.feed[k].shape
@@ -49,7 +49,9 @@ def with_other_sizes(report: DiffReport, first: Screening) -> DiffReport:
         elif _is_worse(screening, first) and (other := Investigation(screening).report()).faults:
             return _with_sizes_named(other, changed, first)
         else:
-            notes.append(f"No fault shows at {sizes} either.")
+            sound.append(sizes)
+    if sound:
+        notes.append(f"No fault shows at {' or at '.join(sound)} either.")
     return replace(report, notes=(*report.notes, *notes))
 
 
@@ -75,11 +77,11 @@ def _is_worse(screening: Screening, first: Screening) -> bool:
 def _with_sizes_named(
     report: DiffReport, changed: Mapping[str, Shape], first: Screening
 ) -> DiffReport:
-    sound = spelled_shapes({name: first.source.feed[name].shape for name in changed})
-    where = f"This shows at {spelled_shapes(changed)}, and not at {sound}."
+    before = spelled_shapes({name: first.source.feed[name].shape for name in changed})
+    where = f"This shows at {spelled_shapes(changed)}, and not at {before}."
 
     def named(x: Finding) -> Finding:
-        return replace(x, explanation=f"{x.explanation} {where}", fix=x.fix if x.proved else _FIX)
+        return replace(x, explanation=f"{x.explanation} {where}", fix=f"{x.fix} {_FIX}".lstrip())
 
     findings = tuple(named(x) if x.fault else x for x in report.findings)
     return replace(report, findings=findings, next_round=None)

@@ -1,10 +1,12 @@
 """Finding the tensors that two graphs have in common, without using their names.
 
 B's layers are evaluated in order, each on A's values, so a fault in one layer does not disturb the
-next. Each result is linked to the tensor of A that holds the same values or, if there is none, to
-the one that the same kind of layer computes from the same inputs. If the files spell a layer
-differently and it has a fault, neither works. The next layer with weights is then recognised by
-those, and all that lies between is one pair.
+next. Each result is linked to a tensor of A in the first of three ways that works:
+
+1. By values: A's tensor holds the same numbers, in some layout.
+2. By structure: the same kind of layer computes it from the same inputs. This finds a faulty layer.
+3. By weights: its layer has the same weights. This finds the layer after a faulty one that the
+   files spell differently, and all that lies between becomes one pair.
 """
 
 from __future__ import annotations
@@ -36,7 +38,8 @@ _CHANNELS_LAST = layers.Linear | layers.Pooling | layers.ImageResize
 _SAMPLES = 2048  # tensors are compared at this many positions
 _SAME = 0.02  # of a tensor's standard deviation: the error that requantised weights may add
 _PROPORTIONAL = 1e-6  # a `_dissimilarity` below this means that one is a multiple of the other
-_MISMATCH = 1e-3  # a `_dissimilarity` above this is more than rounding gives
+_FEW = 8  # so few values may be proportional by chance
+_BEYOND_ROUNDING = 1e-3  # the most `_dissimilarity` that rounding gives
 _TIE = 0.02  # added to `_dissimilarity` for each fusable node that only one subgraph has
 _OPPOSITE = 2  # the greatest `_dissimilarity`
 _CANDIDATES = 16  # how many of A's next unlinked tensors are tried for each tensor of B
@@ -130,7 +133,7 @@ class Alignment:
 
     Attributes:
         links: all the links that were found, and `inputs`.
-        mismatches: the sum of how unlike their partners the linked tensors of B were.
+        total_dissimilarity: the sum over the links whose tensors differ by more than rounding.
     """
 
     def __init__(
@@ -138,11 +141,11 @@ class Alignment:
     ):
         self._a, self._b, self._a_values = a, b, a_values
         self.links = Links(inputs)
-        self.mismatches = 0.0
+        self.total_dissimilarity = 0.0
         ends = a.boundaries(), (boundaries := b.boundaries())
         self._unlinked, self._boundaries = dict.fromkeys(ends[0]), {*ends[0], *boundaries}
         self._by_weights = match_by_weights(a, b, ends)
-        self._reserved = set(self._by_weights.values())
+        self._matched_by_weights = set(self._by_weights.values())
         self._magnitudes: dict[Value, float] = {}
         self._linked = {link.b: link for link in inputs}
         self._computed = {state.value: state.initial for state in b.graph.states}
@@ -178,6 +181,7 @@ class Alignment:
         )
 
     def _link(self, value: Value, later: Sequence[Value]) -> None:
+        """Links the end of one of B's layers, or leaves it to be compared with the `later` ones."""
         # Files mask with different large numbers, so such tensors are compared after their softmax.
         if (array := self._value(value)) is None or outliers(array) is not None:
             return
@@ -187,15 +191,15 @@ class Alignment:
         for sibling in self._siblings(value, later):
             if (theirs := self._value(sibling)) is not None:
                 self._link_by_values(sibling, theirs)
-        if pair := self._match_by_structure(value, array) or self._match_by_weights(value, array):
-            if self._is_equalized(pair.output, array, later):
-                return
-            unlike = self._dissimilarity_of(pair.output, array)
-            # Proportional values may come from a folded scale, so leave it to the next layer.
-            if array.size <= 8 or unlike >= _PROPORTIONAL:
-                self._link_operands(pair)
-                if not (self._ends_early(pair, self._a) or self._ends_early(pair.swapped, self._b)):
-                    self._add(pair.output, unlike)
+        pair = self._match_by_structure(value, array) or self._match_by_weights(value, array)
+        if pair is None or self._is_equalized(pair.output, array, later):
+            return
+        dissimilarity = self._dissimilarity_of(pair.output, array)
+        if dissimilarity < _PROPORTIONAL and array.size > _FEW:
+            return  # a converter may have moved a factor into the next layer
+        self._link_operands(pair)
+        if not (self._ends_early(pair, self._a) or self._ends_early(pair.swapped, self._b)):
+            self._add(pair.output, dissimilarity)
 
     def _is_equalized(self, link: Link, array: Array, later: Sequence[Value]) -> bool:
         """Whether B's channels are multiples of A's, by factors that a later layer takes out."""
@@ -243,7 +247,7 @@ class Alignment:
         parallel = (x for x in subgraphs if x.inputs == own.inputs and len(x.anchors) == 1)
         return [x.output for x in parallel if value.node not in [n.original for n in x.nodes]]
 
-    def _add(self, link: Link, unlike: float = 0.0) -> None:
+    def _add(self, link: Link, dissimilarity: float = 0.0) -> None:
         # A tensor that only feeds a linked one can no longer be the partner of a later one.
         passed = self._a.subgraph(link.a, self.links.by_a)
         nodes = set(passed.nodes)
@@ -253,7 +257,7 @@ class Alignment:
         self.links.add(link)
         self._linked[link.b] = link
         self._computed.pop(link.b, None)
-        self.mismatches += unlike if unlike > _MISMATCH else 0
+        self.total_dissimilarity += dissimilarity if dissimilarity > _BEYOND_ROUNDING else 0
 
     def _magnitude(self, value: Value) -> float:
         if value not in self._magnitudes:
@@ -323,7 +327,11 @@ class Alignment:
         def may_match(candidate: Value) -> bool:
             if (node := self._a.anchor_of(candidate)) is None:
                 return False
-            if candidate in self._reserved and own.is_linear and value not in self._by_weights:
+            if (
+                candidate in self._matched_by_weights
+                and own.is_linear
+                and value not in self._by_weights
+            ):
                 return False
             if _have_other_heads(node, own):
                 return False
@@ -395,7 +403,9 @@ class Alignment:
                 same = [x for x in self.links.by_a.get(link.a, ()) if x.b is link.b]
                 stale = [x for x in same if x.a.node or x.b.node]
                 self.links = Links([*(x for x in self.links if x not in stale), link])
-                self.mismatches += scores[link] if not same and scores[link] > _MISMATCH else 0
+                self.total_dissimilarity += (
+                    scores[link] if not same and scores[link] > _BEYOND_ROUNDING else 0
+                )
 
     def pairs(self) -> list[LayerPair]:
         """The two subgraphs that end at each link, other than the inputs', in A's order."""

@@ -102,7 +102,7 @@ class EditableNode:
 
     @property
     def only_rounds(self) -> bool:
-        """Whether it gives the same real numbers in another type."""
+        """Whether it only converts its values to another type."""
         if isinstance(self.op, tosa.Cast):
             return self.inputs[0].dtype.is_float and self.output.dtype.is_float
         return isinstance(self.op, QuantizationChange)

@@ -1,6 +1,6 @@
 """Rewrites that give two files' layers the same form, so that they can be paired.
 
-They keep what a layer computes on real numbers, but not its bits, and so are used only when two
+They keep what a layer computes mathematically, but not its bits, and so are used only when two
 different files are compared.
 """
 

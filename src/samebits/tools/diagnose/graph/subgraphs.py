@@ -60,6 +60,10 @@ class Subgraph:
     def anchors(self) -> list[EditableNode]:
         return [node for node in self.nodes if node.is_anchor]
 
+    @property
+    def anchor_names(self) -> list[str]:
+        return [node.op.name for node in self.anchors]
+
     @functools.cached_property
     def work(self) -> float:
         """An estimate of the seconds that `evaluate` takes. It is the same on every machine."""

@@ -78,7 +78,7 @@ def _explanation(
             return f"{who[0]} follows {mine}, and {who[1]} {theirs}.", first.exact and second.exact
     if pair.a.output is pair.b.output:
         return "the runners round differently, by rules that could not be named.", False
-    return "the files round the same real numbers at other scales or in other places.", False
+    return "the files round the same numbers at other scales or in other places.", False
 
 
 def _float_rounding(pair: LayerPair) -> str:

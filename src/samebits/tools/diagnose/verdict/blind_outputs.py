@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from samebits.errors.advice import advice
 from samebits.ir import Value, kind_of
 from samebits.runners import RunFailure
 from samebits.tools.diagnose.layerwise.examination import Examination
@@ -16,14 +15,10 @@ from samebits.tools.diagnose.outputs.screening import Screening
 from samebits.tools.diagnose.outputs.side_pair import PairedRun, output_errors
 from samebits.tools.diagnose.report.records import Finding
 from samebits.tools.diagnose.report.text import some_of
-from samebits.tools.diagnose.verdict.evidence import Evidence
+from samebits.tools.diagnose.verdict.evidence import COMPARE_SOURCES, Evidence, ask_for_data
 
-# An output can hide a large difference if it takes fewer than 8 of 1000 levels.
+# An output can hide a large difference if its values, to three digits, are fewer than eight.
 _LEVELS, _RESOLUTION = 8, 1000
-
-
-def real_data() -> str:
-    return advice("pass real data with --input or --data")
 
 
 def are_coarse(runs: Sequence[PairedRun]) -> bool:
@@ -41,7 +36,7 @@ def are_coarse(runs: Sequence[PairedRun]) -> bool:
 
 def blind_outputs(runs: Sequence[PairedRun], exam: Examination | None) -> Iterator[str]:
     """Why the outputs' agreement is no evidence, if it is none."""
-    step = real_data() if runs and runs[0].test_input.generated else "Pass another input."
+    step = ask_for_data() if runs and runs[0].test_input.generated else "Pass another input."
     pairs = runs[0].outputs if runs else ()
     seen = {pair.a: [run.outputs[pair][0] for run in runs] for pair in pairs}
     if not (seen := {name: ys for name, ys in seen.items() if any(y.size for y in ys)}):
@@ -85,7 +80,7 @@ def weigh_outputs(screening: Screening) -> Evidence:
     roles = screening.plan.generator.roles.values() if screening.source.is_generated else ()
     if screening.sides.mapping and (ids := [x.info.name for x in roles if x.may_be_ids]):
         text = f"The range of {', '.join(ids)} is unknown, so only 0 and 1 were tried."
-        evidence.lacking.append(f"{text} {real_data()}")
+        evidence.lacking.append(f"{text} {ask_for_data()}")
     return evidence
 
 
@@ -103,7 +98,9 @@ def _differing_outputs(screening: Screening) -> Evidence:
         return Evidence(lacking=[f"{text} It may be rounding. {step}"])
     return Evidence(
         [
-            Finding("unknown", False, text, "", True, x.a_tensor, x.b_tensor, error=x.error)
+            Finding(
+                "unknown", False, text, COMPARE_SOURCES, True, x.a_tensor, x.b_tensor, error=x.error
+            )
             for x in differing
         ]
     )

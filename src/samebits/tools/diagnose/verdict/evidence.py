@@ -8,7 +8,12 @@ from samebits.errors.advice import advice
 from samebits.tools.diagnose.layerwise.mismatch import Mismatch
 from samebits.tools.diagnose.report.records import Finding, Verdict
 
+COMPARE_SOURCES = "Compare each file with the one that it came from."
 _LISTED_DOUBTS = 3
+
+
+def ask_for_data() -> str:
+    return advice("pass real data with --input or --data")
 
 
 def place_of(finding: Finding) -> str:

@@ -23,7 +23,7 @@ from samebits.tools.diagnose.outputs.number_formats import NumberFormat
 from samebits.tools.diagnose.outputs.side_pair import PairedRun
 from samebits.tosa.control import ControlFlow
 
-_MARGINAL = 3  # tolerances. They are estimates, which rounding may pass by a little
+_MARGINAL = 3  # times the tolerance, which is an estimate that rounding may pass by a little
 _NOISE = 0.01  # an NRMSE that evaluating a quantised network without its roundings may add
 _CLIPPED = 0.002  # a share of values at the top of a range that calibration does not leave there
 _CHECKPOINTS, _CHECKPOINT_SIZE = 8, 32  # the later tensors at which a prediction is tested
@@ -106,23 +106,29 @@ def _is_modelled(replay: Replay) -> bool:
 
     It does not inside a recurrent layer, nor where the files spell a layer in different ways.
     """
-    subgraphs = replay.subgraph, replay.other or replay.subgraph
-    mine, theirs = ([node.op.name for node in x.anchors] for x in subgraphs)
-    loops = any(isinstance(node.op, ControlFlow | Lstm) for x in subgraphs for node in x.nodes)
-    return mine == theirs and not loops
+    mine, theirs = replay.subgraph, replay.other or replay.subgraph
+    loops = any(isinstance(node.op, ControlFlow | Lstm) for node in (*mine.nodes, *theirs.nodes))
+    return mine.anchor_names == theirs.anchor_names and not loops
 
 
 def _may_be_rounding(
-    replay: Replay, gap: Array, numbers: NumberFormat, is_outweighed: bool
+    exam: Examination, replay: Replay, gap: Array, numbers: NumberFormat, is_outweighed: bool
 ) -> bool:
-    """For an error that no cause explains. `is_outweighed` by other errors, in the outputs."""
+    """For an error that no cause explains. In the outputs, others may outweigh it."""
+    if not numbers.is_lossy:
+        return False
+    limit, target = numbers.limits.layer, replay.target
+    error, is_runners = nrmse(target, target + gap), replay.other is None
+    # A runtime may round more than its file says. Against another file, that is one more rounding.
+    is_between_files = len({x.spec.source.content for x in exam.sides if not x.spec.dump}) > 1
+    if is_runners and is_between_files and error < limit / CLEARLY:
+        return True
     if is_outweighed and np.all(gap <= _MARGINAL * replay.tolerance):
         return True
-    if _is_modelled(replay) and not (is_outweighed and replay.other is None):
+    if _is_modelled(replay) and not (is_outweighed and is_runners):
         return False
-    share, target = numbers.limits.layer, replay.target
-    is_even = gap.max() <= 2 * share * value_range(target)
-    return bool(is_even and nrmse(target, target + gap) <= share)
+    is_evenly_spread = gap.max() <= 2 * limit * value_range(target)
+    return bool(is_evenly_spread and error <= limit)
 
 
 def effect_of(
@@ -133,12 +139,11 @@ def effect_of(
     `runs` are the runs in which the error may show.
     """
     shown = Effect.HIDDEN if all(x.agrees for x in runs) else Effect.OUTPUTS
-    if (gap := (replay := mismatch.replay).gap()) is None:
+    replay = mismatch.replay
+    if (gap := replay.gap()) is None or not np.isfinite(gap).all():
         return shown
     trace, value = mismatch.trace, replay.subgraph.output
     own, spoiled, graph = trace.dequantized(value), replay.target, trace.network.graph
-    if not np.isfinite(gap).all():
-        return shown
     if kind_of(own.dtype) == "f":
         found = replay.subgraph.evaluate(replay.inputs)
         spoiled = own + np.where(spoiled > found, gap, -gap)
@@ -161,13 +166,8 @@ def effect_of(
     predicted = [moved[y] for y in graph.outputs.values() if y in moved]
     is_proved = bool(mismatch.faults)
     is_outweighed = max(predicted, default=0) <= observed / 2
-    if numbers.is_lossy and not is_proved and _may_be_rounding(replay, gap, numbers, is_outweighed):
+    if not is_proved and _may_be_rounding(exam, replay, gap, numbers, is_outweighed):
         return Effect.ROUNDING
-    # A runtime may round more than its file says. Against another file, that is one more rounding.
-    is_between_files = len({x.spec.source.content for x in exam.sides if not x.spec.dump}) > 1
-    if is_between_files and replay.other is None and not is_proved:
-        if nrmse(replay.target, replay.target + gap) < numbers.limits.layer / CLEARLY:
-            return Effect.ROUNDING
     if runs[0].test_input.generated and not (is_proved or _is_modelled(replay)):
         if _saturates_inside(mismatch.pair, _traces(exam, mismatch)):
             return Effect.SATURATED

@@ -26,8 +26,12 @@ from samebits.tools.diagnose.outputs.screening import Screening
 from samebits.tools.diagnose.outputs.side_pair import PairedRun, SidePair
 from samebits.tools.diagnose.report.records import ErrorStats, Finding, LayerError
 from samebits.tools.diagnose.report.text import percent
-from samebits.tools.diagnose.verdict.blind_outputs import real_data
-from samebits.tools.diagnose.verdict.evidence import Evidence, place_of
+from samebits.tools.diagnose.verdict.evidence import (
+    COMPARE_SOURCES,
+    Evidence,
+    ask_for_data,
+    place_of,
+)
 
 RECALIBRATE = (
     "Quantise again, on data that is prepared exactly as the model's real inputs are. If the range "
@@ -142,8 +146,9 @@ def _greatest_loss(
     rows = [
         (pair, row) for pair, row in zip(exam.pairs, exam.rows) if row.alone and pair not in skipped
     ]
+    fix = {"calibration": RECALIBRATE, "fp16": FIXES["fp16"]}.get(cause, COMPARE_SOURCES)
     if not rows:
-        return _Loss(Finding(cause, False, f"{outcome}, though no layer shows a fault."))
+        return _Loss(Finding(cause, False, f"{outcome}, though no layer shows a fault.", fix))
     # A loss counts only if it lasts: a later layer may not need what a softmax's rounding lost.
     lasting = [
         (pair, row)
@@ -156,7 +161,6 @@ def _greatest_loss(
     text = f"{outcome}, though each layer only rounds. This one loses the most: {lost} of its own."
     if lasting:
         text = f"{outcome}. It is lost here, where the error is {lost} of this layer's signal."
-    fix = {"calibration": RECALIBRATE, "fp16": FIXES["fp16"]}.get(cause, "")
     finding = Finding(cause, False, text + ranges_of(pair), fix, error=row.alone)
     is_clipped = row.alone is not None and (row.alone.steps or np.inf) > _ROUNDED_STEPS
     return _Loss(located(finding, pair), _share(row.alone) if lasting else 0.0, is_clipped)
@@ -193,7 +197,7 @@ def add_signal_loss(
     if misaligned and not loss.is_sudden:
         text = "The outputs differ by more than rounding. From here on, the files spell the model "
         text += "so differently that their layers could not be tested."
-        fault = Finding("unknown", False, text, "Compare each file with the one that it came from.")
+        fault = Finding("unknown", False, text, COMPARE_SOURCES)
         loss = replace(loss, finding=located(fault, evidence.refuted[0].pair))
     if numbers is not NumberFormat.INTEGERS:
         is_fault = True
@@ -207,7 +211,9 @@ def add_signal_loss(
         evidence.faults.append(loss.finding)
     elif run.test_input.generated and (loss.is_sudden or least >= _FAR):
         text = "The outputs are far apart on generated data, which may be unlike the calibration's."
-        evidence.lacking.append(f"{text} Most is lost at {place_of(loss.finding)}. {real_data()}")
+        evidence.lacking.append(
+            f"{text} Most is lost at {place_of(loss.finding)}. {ask_for_data()}"
+        )
 
 
 def _recovers(lossy: LayerPair, later: LayerPair, row: LayerError, apart: float) -> bool:

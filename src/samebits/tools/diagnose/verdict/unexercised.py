@@ -119,8 +119,7 @@ def _has_one_clamp(layer: Subgraph) -> bool:
 def _clamp_doubts(pair: LayerPair, exam: Examination) -> Iterator[str]:
     """Clamps that differ inside both sides' integer ranges, where no value has come."""
     sides = pair.a, pair.b
-    names = [[node.op.name for node in layer.anchors] for layer in sides]
-    if names[0] != names[1] or not all(map(_has_one_clamp, sides)):
+    if pair.a.anchor_names != pair.b.anchor_names or not all(map(_has_one_clamp, sides)):
         return
     ranges = [node.limits for layer in sides for node in layer.final_nodes]
     clamps = [layer.final_clamp(False) for layer in sides]
