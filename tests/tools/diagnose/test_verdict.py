@@ -5,6 +5,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 from samebits import InputError, diff, quantize
+from samebits.tools.diagnose.verdict import weighing
 from tests.support.command import samebits
 from tests.support.onnx_models import onnx_model
 from tests.support.tflite_models import const, edited, op, subgraph, tensor, tflite_model
@@ -44,6 +45,13 @@ class TestTheLastWord:
     def test_a_shift_that_a_softmax_ignores(self):
         body = "p = Gemm(x, w, b) y = Softmax(p)"
         assert diff(dense_model(body), dense_model(body, b=BIAS + 3)).verdict == "rounding"
+
+    def test_a_proved_fault_is_followed_though_the_budget_is_spent(self, monkeypatch):
+        monkeypatch.setattr(weighing, "_PROPAGATION_COST", 0)
+        monkeypatch.setattr(weighing, "_FEWEST_PROPAGATED", 1)
+        body = "p = Gemm(x, w, b) s = Softmax(p) y = Gemm(s, v)"
+        report = diff(dense_model(body), dense_model(body, b=BIAS + 3, v=V.T.copy()))
+        assert causes(report) == [("weight-layout", True)]
 
     def test_a_fault_that_the_given_input_hides_is_shown_on_another(self):
         body, x = "p = Gemm(x, w, b) r = Relu(p) y = Gemm(r, v)", np.zeros((4, 16), "f4")
