@@ -7,29 +7,22 @@ each folder that the release wrote.
 
 import argparse
 import json
-import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from tests.release.checkout import python, unpack_release
 from tests.release.exceptions import MISSING, may_differ
 from tests.support.command import samebits
 from tests.support.paths import ROOT
 
-RELEASE = "c465fa2"
 _WRITE_EXAMPLE_FILES = """
 import pathlib, sys, numpy
 from tests.support.example_files import write_example_files
 names = write_example_files(pathlib.Path())
 numpy.savez(sys.argv[1], **{k: x for k, x in names.items() if isinstance(x, numpy.ndarray)})
 """
-
-
-def python(*arguments, folder, path):
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))}
-    subprocess.run([sys.executable, *arguments], cwd=folder, env=variables, check=True)
 
 
 def results_of(page, checkout, work, name):
@@ -88,10 +81,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="samebits-") as name:
         work = Path(name)
-        subprocess.run(
-            ["git", "archive", "-o", work / "release.tar", RELEASE], cwd=ROOT, check=True
-        )
-        shutil.unpack_archive(work / "release.tar", release := work / "release", filter="data")
+        release = unpack_release(work)
         (files := work / "files").mkdir()
         path = [release / "src", release]
         python("-c", _WRITE_EXAMPLE_FILES, work / "names.npz", folder=files, path=path)

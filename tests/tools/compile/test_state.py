@@ -50,15 +50,16 @@ def line(inputs):
     return "run " + " ".join(str(word) for each in words for word in each)
 
 
-def expected(case, batch, counts=COUNTS):
-    results, _ = case.by_hand(Session(case.model, backend="reference").run, batch, counts)
+def expected(case, batch, counts=COUNTS, floats=None):
+    session = Session(case.model, backend="reference", floats=floats)
+    results, _ = case.by_hand(session.run, batch, counts)
     return [b"".join(y.tobytes() for y in outputs.values()).hex() for outputs in results]
 
 
-def check_batches(case, command, folder, env=None):
+def check_batches(case, command, folder, env=None, floats=None):
     one, two = ([*map(line, case.runs(batch, COUNTS))] for batch in (1, 2))
     found = answers(command, [*two, "reset", *one, "test", *two], folder, env)
-    assert found == expected(case, 2) + expected(case, 1) + expected(case, 2)
+    assert found == [y for batch in (2, 1, 2) for y in expected(case, batch, floats=floats)]
 
 
 @pytest.mark.slow
@@ -96,15 +97,24 @@ def test_fixed_shapes_need_no_resizing(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_decoder_on_arm64(tmp_path):
-    machine = MACHINES["cortex-a53"]
+@pytest.mark.parametrize(
+    ("name", "floats"),
+    [("cortex-a53", None), *((name, "portable") for name in ("host", "wasm", "cortex-a53"))],
+)
+def test_a_decoder_on_each_kind_of_target(name, floats, tmp_path):
+    machine, out = MACHINES[name], tmp_path / "out"
     skip_if_missing(machine.missing)
-    options = ["--state", "past.*=present.*", "--target", "linux-arm64", "--isa", "neon"]
-    options += (word for shape in TOKENS for word in ("--shape", shape))
-    outcome = samebits("compile", saved(GROUP_QUERY, tmp_path), *options, "-o", tmp_path / "out")
+    options = ["--state=past.*=present.*", *(f"--shape={x}" for x in TOKENS)]
+    options += (f"--{key}={x}" for key, x in (("isa", machine.isa), ("floats", floats)) if x)
+    model = saved(GROUP_QUERY, tmp_path)
+    outcome = samebits("compile", model, "--target", machine.target, *options, "-o", out)
     assert "state: 2 tensors of up to 10 positions" in outcome.stdout, outcome.stderr
-    app, env = linux_example(machine.platform, tmp_path / "out", tmp_path, PROGRAMS / "steps.c")
-    check_batches(GROUP_QUERY, [*machine.command, app], tmp_path, env)
+    if name == "wasm":
+        app, env = (PROGRAMS / "steps.mjs", out / "lib/samebits.mjs", out / "lib/model.wasm"), None
+    else:
+        *app, env = linux_example(machine.platform, out, tmp_path, PROGRAMS / "steps.c")
+    check_batches(GROUP_QUERY, [*machine.command, *app], tmp_path, env, floats)
+    assert expected(GROUP_QUERY, 1, floats="portable") != expected(GROUP_QUERY, 1)
 
 
 @pytest.mark.parametrize(
