@@ -133,7 +133,8 @@ class Covering(ABC):
         try:
             self._lower(sizes)
         except _MISFITS as error:
-            return f"the model does not take {self.options(sizes)}: {str(error).rstrip('.')}"
+            cause = str(error).rpartition(". ")[0] or str(error).rstrip(".")  # without its advice
+            return f"the model does not take {self.options(sizes)}: {cause}"
         return None
 
     def settle(self) -> None:
