@@ -87,7 +87,7 @@ def test_one_program_serves_every_size(dynamic, monkeypatch):
 @pytest.mark.parametrize(
     ("x", "y", "message"),
     [
-        ((2, 41, 3), (2, 82), "axis 1 of 'inputs_0' is 41, but .* exported for from 3 to 40"),
+        ((2, 41, 3), (2, 82), "axis 1 of 'inputs_0' is 41, but .* exported for 3 to 40"),
         ((2, 5, 3), (2, 11), "axis 1 of 'inputs_1' is 11, where the program expects 10"),
     ],
 )

@@ -283,7 +283,7 @@ class TestOnnxRuntime:
             assert as_bytes(session.run(None, inputs)) == expected(path, *inputs.values())
         own = onnxruntime.InferenceSession(path).run(None, inputs)
         assert as_bytes(own) != expected(path, *inputs.values())
-        with self.declined(WIDER):
+        with self.declined(f'{WIDER} --shape "unused=1..10x2..8"$'):
             session.run(None, {"x": rows(10), "unused": rows(10)})
 
     @pytest.mark.parametrize("name", ["nonzero", "external1/model", "external2/model"])

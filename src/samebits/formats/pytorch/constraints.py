@@ -45,7 +45,7 @@ def check_sizes(program: AtenProgram, shapes: Mapping[Path, Any]) -> None:
             low = low if low and low > 2 else 0  # PyTorch traces for 2 and more, and accepts less
             if symbols[name] < low or (high is not None and symbols[name] > high):
                 ends = (_size_for(declared, n) for n in (low, high or 0))
-                allowed = ("at least {}" if high is None else "from {} to {}").format(*ends)
+                allowed = ("at least {}" if high is None else "{} to {}").format(*ends)
                 raise SizesError(
                     f"{place} is {hint(size)}, but the program was exported for {allowed}. "
                     + _NEXT_STEP

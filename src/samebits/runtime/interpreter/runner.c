@@ -177,7 +177,7 @@ typedef struct {
 static shape_text text_of(int rank, const int *low, const int *high) {
   shape_text made = {""};
   size_t length = 0;
-  for (int axis = 0; axis < rank && axis < SB_MAX_RANK; ++axis) {
+  for (int axis = 0; axis < rank; ++axis) {
     char *end = made.text + length;
     const size_t room = sizeof made.text - length;
     const char *before = axis ? "x" : "";
@@ -188,17 +188,10 @@ static shape_text text_of(int rank, const int *low, const int *high) {
   return made;
 }
 
-/* Suggests the smallest ranges that hold both the shape and all that were compiled. */
-static bool report_shape(const sb_runner *self, int input, samebits_shape shape) {
-  const samebits_tensor *first = &first_sibling(self)->tensors[input];
-  if (shape.rank != first->rank) {
-    return sb_report(self->errors, "input '%s' was given %d axes. Give it %d.", first->name,
-                     shape.rank, first->rank);
-  }
+/* The smallest ranges that hold both this shape and all that were compiled for the input. */
+static shape_text widened(const sb_runner *self, int input, samebits_shape shape) {
   int low[SB_MAX_RANK] = {0}, high[SB_MAX_RANK] = {0};
   for (int axis = 0; axis < shape.rank; ++axis) {
-    if (shape.sizes[axis] < 0)
-      return sb_report(self->errors, "input '%s' was given a negative size", first->name);
     low[axis] = high[axis] = shape.sizes[axis];
     for (const samebits_model *x = first_sibling(self); x; x = sb_next_sibling(x)) {
       if (x->tensors[input].rank != shape.rank) continue;
@@ -208,19 +201,54 @@ static bool report_shape(const sb_runner *self, int input, samebits_shape shape)
       if (most > high[axis]) high[axis] = most;
     }
   }
-  const shape_text given = text_of(shape.rank, shape.sizes, shape.sizes);
-  const shape_text wider = text_of(shape.rank, low, high);
+  return text_of(shape.rank, low, high);
+}
+
+static bool is_compiled(const sb_runner *self, int input, samebits_shape shape) {
+  const samebits_model *model = first_sibling(self);
+  while (model && !sb_takes_shape(model, input, shape, NULL)) model = sb_next_sibling(model);
+  return model != NULL;
+}
+
+static bool is_complete(samebits_shape shape) {
+  while (shape.rank > 0 && shape.sizes[shape.rank - 1] >= 0) --shape.rank;
+  return shape.rank == 0;
+}
+
+/* Says which options would add `shapes`, which are those of `count` inputs from `first` on. */
+static bool report_shapes(const sb_runner *self, int first, const samebits_shape *shapes,
+                          int count) {
+  char options[SB_MESSAGE_SIZE] = "";
+  const char *name = NULL;
+  shape_text given = {""};
+  for (int at = 0; at < count; ++at) {
+    const samebits_shape shape = shapes[at];
+    const samebits_tensor *input = &first_sibling(self)->tensors[first + at];
+    if (!is_complete(shape) || is_compiled(self, first + at, shape)) continue;
+    if (shape.rank != input->rank) {
+      return sb_report(self->errors, "input '%s' was given %d axes. Give it %d.", input->name,
+                       shape.rank, input->rank);
+    }
+    if (!name) name = input->name, given = text_of(shape.rank, shape.sizes, shape.sizes);
+    const shape_text wider = widened(self, first + at, shape);
+    const size_t length = strlen(options);
+    snprintf(options + length, sizeof options - length, " --shape \"%s=%s\"", input->name,
+             wider.text);
+  }
+  if (!name) {
+    return sb_report(self->errors,
+                     "the inputs' shapes were not compiled in this combination. "
+                     "Run `samebits compile` again with one more --shape for each input.");
+  }
   return sb_report(self->errors,
                    "input '%s' has the shape %s, which was not compiled into the library. "
-                   "Run `samebits compile` again with --shape \"%s=%s\"",
-                   first->name, given.text, first->name, wider.text);
+                   "Run `samebits compile` again with%s",
+                   name, given.text, options);
 }
 
 bool sb_runner_takes(const sb_runner *self, int input, samebits_shape shape) {
-  for (const samebits_model *model = first_sibling(self); model; model = sb_next_sibling(model)) {
-    if (sb_takes_shape(model, input, shape, NULL)) return true;
-  }
-  return report_shape(self, input, shape);
+  if (!is_complete(shape)) return sb_report(self->errors, "a shape cannot have a negative size");
+  return is_compiled(self, input, shape) || report_shapes(self, input, &shape, 1);
 }
 
 static bool has_shapes(const samebits_instance *instance, const samebits_shape *shapes) {
@@ -267,24 +295,13 @@ static bool takes_shapes(const samebits_model *model, const samebits_shape *shap
   return true;
 }
 
-static bool report_misfit(const sb_runner *self, const samebits_shape *shapes) {
-  for (int at = 0; at < self->instance->model->input_count; ++at) {
-    bool is_given = true;
-    for (int axis = 0; axis < shapes[at].rank; ++axis) is_given &= shapes[at].sizes[axis] >= 0;
-    if (is_given && !sb_runner_takes(self, at, shapes[at])) return false;
-  }
-  return sb_report(self->errors,
-                   "the inputs' shapes were not compiled in this combination. "
-                   "Run `samebits compile` again with one more --shape for each input.");
-}
-
 bool sb_runner_resize(sb_runner *self) {
   const samebits_shape *shapes = self->shapes;
   if (has_shapes(self->instance, shapes)) return true;
   const samebits_model *model = first_sibling(self);
   samebits_shape *filled = self->shapes + model->input_count;
   while (model && !takes_shapes(model, shapes, filled, self->sizes)) model = sb_next_sibling(model);
-  if (!model) return report_misfit(self, shapes);
+  if (!model) return report_shapes(self, 0, shapes, self->instance->model->input_count);
   if (model != self->instance->model && !move_to(self, model)) return false;
   samebits_failure why;
   return samebits_resize(self->instance, filled, model->input_count, &why) == SAMEBITS_OK ||

@@ -35,7 +35,7 @@ SPECIALISED void store(uint8_t *data, ptrdiff_t at, int type, int32_t value) {
   }
 }
 
-/* The two innermost loops, since the last may have only a few steps. */
+/* The two innermost loops, since the last may have only a few iterations. */
 typedef struct {
   uint8_t *destination;
   const uint8_t *source;

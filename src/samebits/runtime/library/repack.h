@@ -16,11 +16,11 @@ typedef struct {
   int32_t to, from; /* strides */
 } sb_loop;
 
-/* Nested loops over a stored constant. If `run` is not zero, each step copies that many bytes, and
- * places count bytes. Otherwise it converts an element, and places count elements. */
+/* Nested loops over a stored constant. If `run` is not zero, each iteration copies that many bytes,
+ * and positions count bytes. Otherwise it converts an element, and positions count elements. */
 typedef struct {
   uint32_t source;   /* the constant's offset in `sb_weights` */
-  uint32_t to, from; /* the first places */
+  uint32_t to, from; /* the first positions */
   uint32_t first_loop, run;
   int32_t addend;
   uint8_t loop_count, to_type, from_type;

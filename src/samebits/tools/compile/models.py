@@ -10,8 +10,9 @@ from samebits.ir import Array, Graph, Shape, TensorInfo
 from samebits.loader import Source, to_tosa
 from samebits.session import Session
 from samebits.tools.compile.boxes import Sizes
+from samebits.tools.compile.covering import Covering, at_end, shape_text
 from samebits.tools.compile.origins import Origin
-from samebits.tools.compile.ranges import Covering, RangedModel, at_end, shape_text
+from samebits.tools.compile.ranges import RangedModel
 from samebits.tools.compile.self_test import (
     SelfTest,
     quickest_backend,
@@ -19,7 +20,7 @@ from samebits.tools.compile.self_test import (
     record_staged_self_test,
     record_stateful_self_test,
 )
-from samebits.tools.compile.stages import StagedPrograms
+from samebits.tools.compile.stages import StagedModel
 from samebits.tools.compile.state import LibraryState, StatefulModel
 
 
@@ -38,7 +39,7 @@ class LibraryModel:
     self_test: SelfTest
     ranged: RangedModel | None = None
     sized_tests: tuple[tuple[Sizes, SelfTest], ...] = ()  # they take the place of `self_test`
-    staged: StagedPrograms | None = None
+    staged: StagedModel | None = None
     origin: Origin = field(default_factory=Origin)
     file_hash: bytes = bytes(32)
 
@@ -48,6 +49,7 @@ class LibraryModel:
         return self.file_hash, self.origin.hosted.external, self.origin.hosted.graph
 
     def read_from(self, source: Source, frozen: Mapping[str, Array]) -> LibraryModel:
+        """With what the TensorFlow Lite API and the plug-ins need to know of its file."""
         inputs = {x.name for x in self.inputs}
         origin = Origin.of(source.model, self.graph, inputs, frozen)
         return replace(self, origin=origin, file_hash=source.file_digest)
@@ -140,7 +142,7 @@ def prepare_staged(
     name: str, source: Source, shapes: Mapping[str, Shape], constants: Mapping[str, Array]
 ) -> LibraryModel:
     """The self-test expects the bytes that a session gives."""
-    staged = StagedPrograms(source, shapes, constants)
+    staged = StagedModel(source, shapes, constants)
     graphs = [stage.pieces[0].graph for stage in staged.stages]
     session = Session(source, backend=quickest_backend(graphs), shapes=shapes, constants=constants)
     inputs, rest = staged.tensors[: len(shapes)], staged.tensors[len(shapes) :]

@@ -16,11 +16,11 @@ from samebits.ir import Graph
 from samebits.ir.sizes import polynomial_of
 from samebits.ir.state import FedBack
 from samebits.progress import activity
+from samebits.tools.compile.covering import Covering, Piece
 from samebits.tools.compile.gpu import GpuProgram, check_gpu
 from samebits.tools.compile.layout import InstanceLayout, lay_out, lay_out_ranged
 from samebits.tools.compile.models import LibraryModel
 from samebits.tools.compile.platforms import Platform
-from samebits.tools.compile.ranges import Covering, Piece
 from samebits.tools.compile.text import Files
 from samebits.tools.compile.weights import LibraryWeights
 

@@ -10,20 +10,20 @@ from samebits.codegen.constants.packing import Packing, Parts, places
 from samebits.ir import Array, DType
 
 _INTEGERS = {DType.INT4, DType.INT8, DType.UINT8, DType.INT16, DType.INT32}
-_SAMPLE = 4096  # steps, from which the commonest is taken
-_PLACES = 3 << 20  # that are paired at a time. Each takes some 50 bytes
+_SAMPLE = 4096  # strides, from which the commonest is taken
+_BATCH = 3 << 20  # positions that are paired at a time. Each takes some 50 bytes
 _NOWHERE = DType.UINT32.max
 
 Loop = tuple[int, int, int]
 """Its count, and its strides in the destination and in the source."""
-_Nest = tuple[int, int, tuple[Loop, ...]]  # with its first places
+_Nest = tuple[int, int, tuple[Loop, ...]]  # with its first positions
 
 
 class Copy(NamedTuple):
     """Nested loops, the outermost first, that read a stored constant at byte `source`.
 
-    If `run` is not zero, each step copies that many bytes, and places count bytes. Otherwise it
-    converts an element, and places count elements.
+    If `run` is not zero, each iteration copies that many bytes, and positions count bytes.
+    Otherwise it converts an element, and positions count elements.
     """
 
     source: int
@@ -48,17 +48,17 @@ class Stored(NamedTuple):
 
 
 def copies(stored: Stored, parts: Parts, part: Packing, most: int) -> list[Copy] | None:
-    """Those that fill one part of a constant, unless that takes more than `most`."""
+    """The copies that fill one part of a constant, or None if that takes more than `most`."""
     types, addend = (part.dtype, stored.part.dtype), stored.part.zero_point - part.zero_point
     is_plain = types[0] is types[1] is not DType.INT4 and not addend
     widens = types[0] is DType.FLOAT32 and types[1].is_half
     if not (is_plain or widens or set(types) <= _INTEGERS):
         return None
-    place_of, nests = np.full(part.tensor.size, _NOWHERE, np.uint32), list[_Nest]()
-    for filled, elements in places(stored.parts, stored.part, _PLACES):
-        place_of[elements] = filled
-    for filled, elements in places(parts, part, _PLACES):
-        sources = place_of[elements]
+    position_of, nests = np.full(part.tensor.size, _NOWHERE, np.uint32), list[_Nest]()
+    for filled, elements in places(stored.parts, stored.part, _BATCH):
+        position_of[elements] = filled
+    for filled, elements in places(parts, part, _BATCH):
+        sources = position_of[elements]
         more = None if _NOWHERE in sources else _nests(filled << 32 | sources, most - len(nests))
         if more is None:
             return None
@@ -74,9 +74,9 @@ def copies(stored: Stored, parts: Parts, part: Packing, most: int) -> list[Copy]
 
 
 def _nests(pairs: Array, most: int) -> list[_Nest] | None:
-    """Nested loops that visit these pairs of places, each of which is two halves of an int64.
+    """Nested loops that visit these pairs of positions, each of which is two halves of an int64.
 
-    Neighbours that lie the commonest step apart become a loop. The starts of all equal loops are
+    Neighbours that lie the commonest stride apart become a loop. The starts of all equal loops are
     then joined in the same way.
     """
     found, pending = list[_Nest](), [(pairs, tuple[Loop, ...]())]
@@ -85,13 +85,13 @@ def _nests(pairs: Array, most: int) -> list[_Nest] | None:
         if len(starts) == 1:
             found.append((*_halves(starts[0]), inner))
             continue
-        steps = np.diff(starts)
-        kinds, frequencies = np.unique(steps[:_SAMPLE], return_counts=True)
-        step = kinds[frequencies.argmax()]
-        firsts = np.flatnonzero(np.append(True, steps != step))
+        strides = np.diff(starts)
+        kinds, frequencies = np.unique(strides[:_SAMPLE], return_counts=True)
+        stride = kinds[frequencies.argmax()]
+        firsts = np.flatnonzero(np.append(True, strides != stride))
         counts = np.diff(firsts, append=len(starts))
         for count in np.flatnonzero(np.bincount(counts)).tolist():
-            loops = ((count, *_halves(step)), *inner) if count > 1 else inner
+            loops = ((count, *_halves(stride)), *inner) if count > 1 else inner
             pending.append((starts[firsts[counts == count]], loops))
     return None if pending else found
 

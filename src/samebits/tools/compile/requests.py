@@ -27,6 +27,7 @@ from samebits.ir import Array, Shape
 from samebits.ir.types import MAX_ELEMENTS
 from samebits.loader import Source
 from samebits.progress import activity
+from samebits.tools.compile.covering import RangedShape, at_end
 from samebits.tools.compile.models import (
     LibraryModel,
     prepare,
@@ -34,7 +35,7 @@ from samebits.tools.compile.models import (
     prepare_staged,
     prepare_stateful,
 )
-from samebits.tools.compile.ranges import RangedModel, RangedShape, at_end
+from samebits.tools.compile.ranges import RangedModel
 from samebits.tools.compile.signatures import among, entries, unless_refused, with_obstacles
 from samebits.tools.compile.state import StatefulModel, library_state
 from samebits.tools.compile.text import numbered

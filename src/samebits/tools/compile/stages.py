@@ -24,15 +24,15 @@ from samebits.loader import Source
 from samebits.passes.tensor_ranges import range_of
 from samebits.session.stages import Stage, split
 from samebits.tools.compile.boxes import Boxes
-from samebits.tools.compile.ranges import MAX_SYMBOLS, Covering, FreeSize, RangedShape, shape_text
+from samebits.tools.compile.covering import MAX_SYMBOLS, Covering, FreeSize, RangedShape, shape_text
 from samebits.tosa.sizes import size_array
 
-_MAX_LENGTH = 1 << 24  # a computed one. A wider range is that of its type, and not of the model
+_MAX_LENGTH = 1 << 24  # of a computed size. A wider range comes from its type, and bounds nothing
 
 
 @dataclass(frozen=True, eq=False)
 class _Size:
-    """One that the data decides. Axes that are sure to be equal have the same object."""
+    """A size that the data decides. Axes that are sure to be equal have the same object."""
 
     values: range
 
@@ -54,7 +54,7 @@ class _Tensor:
         return tuple(x.values[-1] if isinstance(x, _Size) else x for x in self.sizes)
 
     def elements(self, name: str) -> list[FreeSize]:
-        """A symbol for each, since a stage takes sizes from them."""
+        """A free size for each element, for a stage that uses the values as sizes."""
         if self.dtype not in (DType.INT32, DType.INT64) or self.ranges != self.top:
             raise _refusal(f"a size that follows from the {self.dtype} values of {name!r}")
         ends = [end for result in self.results for end in range_of(result).ends]
@@ -67,9 +67,10 @@ class _Tensor:
         return [FreeSize(values, ((name, at),), True) for at in range(math.prod(self.top))]
 
 
-class StagePrograms(Covering):
-    """Its graphs' outputs are padded. One more follows them, with an axis and a count for each.
+class StageCovering(Covering):
+    """The pieces of one stage. Their outputs are padded to the most that they can hold.
 
+    One further output has an axis and a count for each of those, which say where to cut it.
     `lengths` are the inputs whose elements are sizes. They are symbols, and no input of a graph.
     """
 
@@ -99,7 +100,7 @@ class StagePrograms(Covering):
 
     @property
     def tensor_names(self) -> list[str]:
-        """Those of its programs' memory regions."""
+        """The tensor in each of its programs' memory regions."""
         return [*self.pieces[0].graph.inputs, *self.pieces[0].graph.outputs]
 
     @property
@@ -159,7 +160,7 @@ class StagePrograms(Covering):
             raise InputError(f"{self._reason}.")
         if any(graph.states for graph in graphs):
             raise _refusal("both random numbers and a size that the data decides")
-        if len({tuple(y.rank for y in graph.outputs.values()) for graph in graphs}) > 1:
+        if not self._has_one_rank_for_each_output:
             raise _refusal("a tensor whose rank the data decides")
 
     def _error(self, reason: str, pending: Boxes) -> SamebitsError:
@@ -167,14 +168,14 @@ class StagePrograms(Covering):
         return _refusal(f"as many programs as these sizes from the data need together: {names}")
 
 
-class StagedPrograms:
+class StagedModel:
     """`tensors` are the inputs, the outputs, and then what only the `stages` see, at their top."""
 
     def __init__(self, source: Source, shapes: Mapping[str, Shape], constants: Mapping[str, Array]):
         self._source, self._constants, model = source, constants, source.model
         inputs = [x for x in model.inputs if x.name not in constants]
         self._tensors = {x.name: _Tensor(DType.of(x.dtype), shapes[x.name]) for x in inputs}
-        self.stages: list[StagePrograms] = []
+        self.stages: list[StageCovering] = []
         outputs = [y.name for y in model.outputs]
         if any(x.name in outputs for x in model.inputs):
             raise _refusal("both an input that is an output and a size that the data decides")
@@ -225,7 +226,7 @@ class StagedPrograms:
         counts_name = f"\0{len(self.stages)}"  # which no tensor of a file has
         while True:
             try:
-                stage = StagePrograms(part, inputs, lengths, constants, counts_name)
+                stage = StageCovering(part, inputs, lengths, constants, counts_name)
                 break
             except NeedsValuesError as needed:
                 if not all(self._tensors[name].results for name in needed.names):

@@ -18,7 +18,8 @@ from samebits.ir.symbols import Symbols
 from samebits.loader import Source
 from samebits.session.first_state import first_shapes, stand_ins
 from samebits.tools.compile.boxes import Boxes, Sizes, values_at
-from samebits.tools.compile.ranges import FreeSize, Piece, RangedModel, RangedShape, at_end
+from samebits.tools.compile.covering import FreeSize, Piece, RangedShape, at_end
+from samebits.tools.compile.ranges import RangedModel
 
 _Axis = tuple[str, int]
 
@@ -87,7 +88,7 @@ def _capacity(
     inputs: Mapping[str, RangedShape],
     given: Mapping[str, RangedShape],
 ) -> int:
-    """That of the other states, or else the range of an axis that is named as the output's."""
+    """How far a state may grow: as far as the others, or as an input axis of the output's name."""
     found = {n[-1] for shape in given.values() for n in shape if isinstance(n, range) and not n[0]}
     axis = empty.index(0)
     name = pair.output.shape[axis] if pair.output.shape else "?"
@@ -133,7 +134,7 @@ class StatefulModel(RangedModel):
 
     @property
     def pinned(self) -> int:
-        """A bit for each of the inputs' symbols that the state has too, such as the batch."""
+        """A bit for each input size that the state has too, and that a run so fixes: its batch."""
         shared = (any(name in self.state.shapes for name, _ in x.axes) for x in self.free)
         return sum(bit << at for at, bit in enumerate(shared) if at < self._given_count)
 
@@ -164,6 +165,7 @@ class StatefulModel(RangedModel):
         self.free[at] = FreeSize(values, (*self.free[at].axes, axis))
 
     def _find_derived(self) -> None:
+        """Find how each length grows, and the input sizes that must equal one after the run."""
         self._variables, symbols = self._first_axes, Symbols()
         hints = [min(x.values[0] + 2, x.values[-1]) for x in self.free]
         sizes = [
@@ -184,7 +186,7 @@ class StatefulModel(RangedModel):
                         self._derived[self._variables[at]] = length
 
     def _read_length(self, length: _Axis, sizes: Sequence[int]) -> int | None:
-        """After a run. None if the part of the model that computes the state refuses the sizes."""
+        """The length after a run, or None if the nodes that compute the state refuse the sizes."""
         (name, axis), shapes = length, self.shapes_at(sizes)
         output = next(y.name for x, y in self.state.pairs if x.name == name)
         try:
@@ -193,6 +195,7 @@ class StatefulModel(RangedModel):
             return None
 
     def _takes_only(self, sizes: Sequence[int], at: int, size: int) -> bool:
+        """Whether the model takes `size` as free size `at`, and refuses one more."""
         right, wrong = ([*sizes[:at], n, *sizes[at + 1 :]] for n in (size, size + 1))
         return self._takes(right) and not self._takes(wrong)
 
@@ -204,7 +207,8 @@ class StatefulModel(RangedModel):
         return True
 
     def _grown(self, length: _Axis, sizes: Sequence[int]) -> int:
-        found = {axis: size for x, size in zip(self.free, sizes) for axis in x.axes}
+        """The length after a run at these sizes."""
+        found = self._by_axis(sizes)
         return self._growth[length].evaluate(lambda at: found[self._variables[at]])
 
     def _with_derived(self, sizes: Iterable[int]) -> Sizes:
@@ -289,7 +293,10 @@ class StatefulModel(RangedModel):
 
     @property
     def test_runs(self) -> list[tuple[Sizes, Sizes]]:
-        """From an empty state: a few positions and then the fewest, or the fewest twice."""
+        """Pairs of runs for the self-test. The first of each starts from an empty state.
+
+        It adds a few positions or the fewest, and the second adds the fewest.
+        """
         count, runs = self._given_count, []
         lowest = [max(x.values[0], 1) for x in self.free[:count]]
         most = min((x.values[-1] - max(lowest, default=1) for x in self.lengths), default=2**31)
@@ -312,7 +319,7 @@ class StatefulModel(RangedModel):
         return runs
 
     def _covered(self, size: FreeSize, held: Sequence[int]) -> int:
-        """The length of the state that this size takes in, to judge by its name or its range."""
+        """How many held positions this size must include, as a mask's does, by name or range."""
         model, (name, axis) = self.source.model, size.axes[0]
         own = next(x.shape[axis] if x.shape else "?" for x in model.inputs if x.name == name)
         outputs = {x.name: y.shape for x, y in self.state.pairs}

@@ -16,7 +16,7 @@ from samebits.codegen.program import Launch, Program
 from samebits.ir import Array, DType
 from samebits.tools.compile.repacking import Copy, Loop, Stored, copies
 
-_BYTES_PER_COPY = 256  # of a constant, at least; or its copies would save too little
+_BYTES_PER_COPY = 256  # a constant that needs more copies than this allows is stored
 _SMALL = 1024  # bytes; a smaller constant is stored as it is
 _MOST_GROWTH = 1.1  # of a layout that is stored, by padding or by a wider type
 
@@ -96,7 +96,7 @@ class LibraryWeights:
         return offset
 
     def _copies(self, data: Array, digest: str, packings: list[Parts]) -> list[Copy]:
-        """Those that make this constant. There are none if it is better stored."""
+        """The copies that make this constant from stored ones, or none if it is better stored."""
         if not self.repacks or data.nbytes < _SMALL or digest in self.stored.by_content:
             return []
         keys = {part: self._key(part) for parts in packings for part in parts}
