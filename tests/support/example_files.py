@@ -40,7 +40,7 @@ def write_example_files(folder):
         return rng.standard_normal(shape).astype(np.float32)
 
     weights = const(rng.integers(-127, 128, (12, 490), np.int8), 0.001)
-    operands = tensor("int8", [1, 490], 0.1), weights, None
+    operands = tensor("int8", [1, 490], 0.1, name="features"), weights, None
     spotter = tflite_model(op("FULLY_CONNECTED", operands, tensor("int8", [1, 12], 0.5)))
     operands = tensor("float32", [1, 4], name="input"), floats(4, 4), floats(4, 4), floats(4)
     state, cleaned = tensor("float32", [1, 4], isVariable=True), tensor("float32", [1, 4])

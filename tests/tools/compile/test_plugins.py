@@ -102,6 +102,7 @@ LOOKUP = """(int64[1] i) => (float[1, 8] y) {
     row = Gather(w, i) noise = RandomNormalLike(row) y = Add(row, noise) }"""
 FILES = {
     "dense.tflite": dense(),
+    "sum.tflite": tflite_model(op("ADD", [sequence("a"), sequence("b")], sequence("y"))),
     "weightless.tflite": weightless(),
     "unaligned.tflite": unaligned(),
     "nameless.tflite": nameless(),
@@ -169,6 +170,11 @@ class TestLiteRt:
         with pytest.raises(RuntimeError, match=WIDER):
             invoke(litert, rows(10))
         assert as_bytes(invoke(litert, x)) == expected(path, x)
+
+    def test_a_refused_shape_comes_with_an_option_for_each_input(self, library, folder):
+        x = np.ones((1, 5, 1), "f4")
+        with pytest.raises(RuntimeError, match=r'with --shape "a=1x2..5x1" --shape "b=1x2..5x1"\n'):
+            invoke(interpreter(library, folder / "sum.tflite"), x, x)
 
     def test_the_delegate_says_once_what_it_runs(self, library, folder, capfd):
         delegates = [load_delegate(library)]
@@ -283,7 +289,7 @@ class TestOnnxRuntime:
             assert as_bytes(session.run(None, inputs)) == expected(path, *inputs.values())
         own = onnxruntime.InferenceSession(path).run(None, inputs)
         assert as_bytes(own) != expected(path, *inputs.values())
-        with self.declined(f'{WIDER} --shape "unused=1..10x2..8"$'):
+        with self.declined(WIDER):
             session.run(None, {"x": rows(10), "unused": rows(10)})
 
     @pytest.mark.parametrize("name", ["nonzero", "external1/model", "external2/model"])

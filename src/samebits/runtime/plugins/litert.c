@@ -226,8 +226,11 @@ static bool is_whole_graph(TfLiteContext *context, const TfLiteIntArray *plan,
   TfLiteDelegateParams *parts;
   int count = 0;
   context->PreviewDelegatePartitioning(context, plan, &parts, &count);
-  if (count != 1)
-    return sb_report(errors, "LiteRT splits the graph. Leave delegates' node fusion on.");
+  if (count != 1) {
+    return sb_report(errors,
+                     "LiteRT splits the graph. Leave out the interpreter's options that preserve "
+                     "all tensors or that disable the fusion of a delegate's nodes.");
+  }
   const int *outputs = sb_origin_of(model)->indices + model->input_count;
   for (int at = 0; at < parts->output_tensors->size; ++at) {
     const int index = parts->output_tensors->data[at];
