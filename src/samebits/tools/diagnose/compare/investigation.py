@@ -192,7 +192,11 @@ class Investigation:
         verdict = evidence.verdict(any(x.differing for x in errors))
         rounding = [*evidence.harmless, *(exam.rounding if exam else ())]
         notes = [*(exam.notes if exam else (*a.notes, *b.notes)), *evidence.notes, *screening.notes]
-        if verdict == "rounding" and screening.median.nrmse >= _NOTICEABLE:
+        if (
+            verdict == "rounding"
+            and screening.numbers.is_lossy
+            and screening.median.nrmse >= _NOTICEABLE
+        ):
             notes.append(
                 f"Rounding takes {percent(min(screening.median.nrmse, 1))} of the outputs' signal. "
                 "`samebits eval` measures on real data whether that matters."
