@@ -54,6 +54,20 @@ def test_a_function_reports_the_work_of_the_layers_below_it(tmp_path):
     assert heard.activities() >= {"converting", "reading the model", "verifying"}
 
 
+@pytest.mark.parametrize("kind", [KeyError, TimeoutError, BrokenPipeError])
+def test_a_callback_cancels_the_work_and_the_cache_is_not_blamed(kind, caplog):
+    def cancel(name, *_):
+        if name == "lowering to TOSA":  # which happens while an entry of the cache is written
+            raise kind
+
+    graph = f"(float[1] x) => (float[1] y) <float c = {{{os.getpid()}.25}}> {{ y = Add(x, c) }}"
+    with pytest.raises(kind):
+        samebits.run(onnx_model(graph), progress=cancel)
+    with pytest.raises(kind), samebits.reporting_progress(cancel):
+        samebits.Session(onnx_model(graph))
+    assert not caplog.records
+
+
 def test_a_session_reports_its_compilation():
     graph = f"(float[1] x) => (float[1] y) <float c = {{{os.getpid()}.5}}> {{ y = Add(x, c) }}"
     with samebits.reporting_progress(heard := Recorder()):  # no cache has this model

@@ -79,8 +79,8 @@ def _content_of(model: ModelSource) -> Content:
             raise InputError(f"JAX cannot serialise this export: {error}") from error
     if not isinstance(model, Message):
         is_module = hasattr(model, "named_parameters")
-        step = ". Pass torch.export.export(model.eval(), (example_input,))." * is_module
-        raise InputError(f"a model is a path or bytes, not {type(model).__name__}{step}")
+        wanted = "torch.export.export(model.eval(), (example_input,))" if is_module else "its file"
+        raise InputError(f"a model is a path or bytes, not {type(model).__name__}. Pass {wanted}.")
     from google.protobuf.message import EncodeError
 
     try:

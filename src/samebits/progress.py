@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
+from samebits.errors import InputError
 from samebits.numerics.float_mode import ieee_mode
 
 T = TypeVar("T")
@@ -26,15 +27,34 @@ may begin and end in between. One that cannot be counted has a total of 1.
 _listener: ContextVar[Progress | None] = ContextVar("progress", default=None)
 
 
+class _CallbackError(Exception):
+    """Carries a callback's `OSError` past the code that would blame a file or the cache for it."""
+
+
 @contextmanager
 def reporting_progress(progress: Progress | None) -> Iterator[None]:
     """Tell `progress` of the work that samebits does in this block. None changes nothing."""
-    # The callback is foreign code, which may change the floating-point mode.
-    token = _listener.set(_listener.get() if progress is None else ieee_mode()(progress))
+    token = _listener.set(_listener.get() if progress is None else _as_listener(progress))
     try:
         yield
+    except _CallbackError as carrier:
+        raise carrier.args[0] from None
     finally:
         _listener.reset(token)
+
+
+def _as_listener(progress: Progress) -> Progress:
+    if not callable(progress):
+        raise InputError(f"`progress` is {progress!r:.60}. Pass a function, such as `print`.")
+
+    @ieee_mode()  # the callback is foreign code, which may change the floating-point mode
+    def listener(name: str, done: int, total: int) -> None:
+        try:
+            progress(name, done, total)
+        except OSError as error:
+            raise _CallbackError(error) from error
+
+    return listener
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import samebits as package
 from samebits.cli import COMMANDS, command_group
@@ -169,6 +170,58 @@ def test_compile_refuses_what_is_no_shape(shape):
 )
 def test_only_compile_takes_several_shapes(options, message):
     assert message in samebits("run", "text.onnx", *options.split()).stderr
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "keywords", "message"),
+    [
+        ("run", [{"x": ROWS}], {}, "Pass a path, and give the inputs as `inputs=`"),
+        ("convert", [None], {}, "`output` cannot be None"),
+        ("compile", ["lib"], {"constants": ["x"]}, "Pass a dict"),
+        ("compile", ["lib"], {"target": ["c", "wasm"]}, "Pass a string"),
+        ("bench", [], {"seconds": "1"}, "Pass a number"),
+        ("inspect", [], {"progress": True}, "Pass a function"),
+        ("inspect", [], {"signature": ["a"]}, "has no signature"),
+        ("inspect", [], {"shapes": {"x": (32,)}}, "Give a size .* for each of its axes"),
+        ("run", [], {"inputs": {"x": "rows.npy"}}, "np.load"),
+        ("run", [], {"labels": dict(enumerate("ab" * 16)), "backend": "reference"}, "in order"),
+        ("evaluate", ["rows.npy"], {"labels": range(32)}, "a list of names"),
+    ],
+)
+def test_a_wrong_argument_gets_a_next_step(function, arguments, keywords, message):
+    with pytest.raises(package.InputError, match=message):
+        getattr(package, function)("layer.onnx", *arguments, **keywords)
+
+
+def test_arrays_stand_for_lists():
+    labels, x = np.array([f"class {at}" for at in range(32)]), ROWS[:1]
+    (y,) = package.run("layer.onnx", inputs={"x": x}, labels=labels, backend="reference").outputs
+    assert y.top[0].label == f"class {x.argmax()}"
+    data = {"x": x, "y": [y.top[0].label]}
+    found = [
+        package.evaluate("layer.onnx@reference", data, labels=f(labels)) for f in (list, np.array)
+    ]
+    assert found[0].results[0].accuracy == found[1].results[0].accuracy is not None
+    (model,) = package.compile(
+        "text.onnx", "c", target="c", shapes={"ids": np.array([2, 3])}
+    ).models
+    assert model.inputs[0].shape == (2, 3)
+
+
+def test_bench_takes_the_threads_that_a_session_takes():
+    assert package.bench("layer.onnx", threads=None, backend="reference", seconds=0).threads >= 1
+
+
+def test_python_reads_an_image_as_the_command_line_does():
+    Path("id.onnx").write_bytes(onnx_model("(float[1,3,4,3] x) => (float[1,3,4,3] y) {y = Neg(x)}"))
+    Image.fromarray(np.arange(90, dtype="u1").reshape(5, 6, 3)).save("a.png")
+    (x,) = package.Session("id.onnx", backend="reference").inputs
+    with pytest.raises(package.InputError, match=r"Preprocessing\(layout="):
+        package.Preprocessing().read("a.png", x)
+    pixels = package.Preprocessing(mean=0.5, layout="nchw").read("a.png", x)
+    line = "run id.onnx --backend reference --input a.png --mean 0.5 --layout nchw --json"
+    report = package.run("id.onnx", inputs={"x": pixels}, backend="reference")
+    assert report.to_json() == samebits(*line.split()).json
 
 
 def test_inspect_describes_a_model_that_cannot_run():

@@ -122,7 +122,7 @@ class Model(ModelInterface, ABC):
 
     def for_signature(self, key: str | None, shares_variables: bool) -> Model:
         """The model that runs this signature, or else the first graph."""
-        if key is not None and key not in self.signature_graphs:
+        if key is not None and not (isinstance(key, str) and key in self.signature_graphs):
             keys = ", ".join(map(repr, self.signature_graphs)) or "none"
             raise InputError(f"{self.name} has no signature {key!r}. Its signatures are: {keys}.")
         return self

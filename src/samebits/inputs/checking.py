@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import operator
+import os
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import permutations
 from pathlib import Path
 from typing import Any, TypeVar
@@ -70,32 +72,47 @@ def batch_axis(info: TensorInfo) -> Shape:
     return (0,) if info.shape and info.shape[1:] and info.shape[0] == 1 else ()
 
 
-def checked_shape(
-    model: ModelInterface, info: TensorInfo, shape: Sequence[int], resized: Iterable[int] = ()
-) -> Shape:
+def _fits(model: ModelInterface, info: TensorInfo, resized: Iterable[int], sizes: Shape) -> bool:
     """The `resized` axes may have any size too, if the format allows that."""
+    if info.shape is None:
+        return min(sizes, default=0) >= 0
     free = {*model.resizable.get(info.name, ()), *(resized if model.can_resize else ())}
+    return len(sizes) == len(info.shape) and all(
+        have == want or (have >= 0 and (isinstance(want, str) or axis in free))
+        for axis, (have, want) in enumerate(zip(sizes, info.shape))
+    )
 
-    def fits(sizes: Sequence[int]) -> bool:
-        if info.shape is None:
-            return min(sizes, default=0) >= 0
-        return len(sizes) == len(info.shape) and all(
-            have == want or (have >= 0 and (isinstance(want, str) or axis in free))
-            for axis, (have, want) in enumerate(zip(sizes, info.shape))
-        )
 
+def _misfit(info: TensorInfo, sizes: Shape, step: str) -> InputError:
+    return InputError(
+        f"input {info.name!r} is {info}, but was given the shape {list(sizes)}. {step}"
+    )
+
+
+def checked_shape(
+    model: ModelInterface, info: TensorInfo, sizes: Shape, resized: Sequence[int] = ()
+) -> Shape:
+    """The shape of an array for this input."""
+    if (fits := partial(_fits, model, info, resized))(sizes):
+        return sizes
+    can_resize = model.can_resize and len(sizes) == len(info.shape or ())
+    raise _misfit(info, sizes, _shape_advice(sizes, fits, can_resize))
+
+
+def requested_shape(
+    model: ModelInterface, info: TensorInfo, shape: Sequence[int], resized: Sequence[int] = ()
+) -> Shape:
+    """The shape that `shapes` asks for. There is no array to change, so the advice differs."""
     try:
         sizes = tuple(map(operator.index, shape))
     except TypeError:
         raise InputError(
             f"the shape for input {info.name!r} is {shape!r}. Pass a list of integers."
         ) from None
-    if fits(sizes):
+    if _fits(model, info, resized, sizes):
         return sizes
-    raise InputError(
-        f"input {info.name!r} is {info}, but was given the shape {list(sizes)}. "
-        + _shape_advice(sizes, fits, model.can_resize and len(sizes) == len(info.shape or ()))
-    )
+    kept = "" if resized and model.can_resize else ", and keep those that the model fixes"
+    raise _misfit(info, sizes, f"Give a size from 0 up for each of its axes{kept}.")
 
 
 def _shape_advice(sizes: Shape, fits: Callable[[Shape], bool], can_resize: bool) -> str:
@@ -117,7 +134,7 @@ def unfrozen_inputs(
     """The inputs that are not `frozen`, with `shapes` in place of what they declare."""
     fixed = by_input_name(model, shapes)
     return tuple(
-        replace(x, shape=checked_shape(model, x, fixed[x.name], range(len(x.shape or ()))))
+        replace(x, shape=requested_shape(model, x, fixed[x.name], range(len(x.shape or ()))))
         if x.name in fixed
         else x
         for x in model.inputs
@@ -182,6 +199,11 @@ def checked_value(model: ModelInterface, info: TensorInfo, given: Any) -> Any:
 
 def checked_type(info: TensorInfo, given: ArrayLike) -> Array:
     """`given` in the input's type. Only float64 and exact Python integers are converted."""
+    if isinstance(given, str | os.PathLike):
+        raise InputError(
+            f"input {info.name!r} is {info}, but was given {os.fspath(given)!r:.60}. "
+            "Pass numbers. In Python, `np.load` and `Preprocessing.read` give those of a file."
+        )
     try:
         array = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -11,9 +11,11 @@ import numpy as np
 from PIL import Image, ImageColor, ImageOps
 
 from samebits.errors import InputError
-from samebits.errors.advice import advice
+from samebits.errors.advice import Caller, advice, called_by
+from samebits.files import StrPath, read_file
 from samebits.inputs.decoding import MODES, ImageFile
 from samebits.ir import Array, TensorInfo, kind_of
+from samebits.numerics.float_mode import ieee_mode
 
 ImageLayout = Literal["nchw", "nhwc"]
 Fit = Literal["stretch", "crop"]
@@ -64,6 +66,14 @@ class Preprocessing:
             raise InputError(
                 f"the background {self.background!r} is no colour. Write it like black or #808080."
             ) from None
+
+    @ieee_mode()
+    def read(self, path: StrPath, info: TensorInfo) -> Array:
+        """An image file as the array for an input, such as one of `Session.inputs`."""
+        if not isinstance(info, TensorInfo):
+            raise InputError(f"{info!r:.60} is no input. Pass one of a session's `inputs`.")
+        with called_by(Caller(frozenset(["preprocessing"]), is_python=True)):
+            return self._from_image(ImageFile(read_file(path), str(path)), info)
 
     def prepare(self, given: Sequence[GivenInput]) -> dict[str, Array]:
         """An array for each input. Those that hold no pixels stay as they are."""

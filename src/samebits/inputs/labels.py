@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from samebits.errors import InputError
 from samebits.files import StrPath, read_file
@@ -29,14 +29,24 @@ def _lines_of(path: StrPath) -> list[str]:
     return lines
 
 
+def label_names(given: Labels | None) -> list[str]:
+    """The names as they are given, which may be in an array. A dict would give only its keys."""
+    if isinstance(given, str | os.PathLike):
+        return _lines_of(given)
+    if isinstance(given, Iterable | None) and not isinstance(given, Mapping | set):
+        names = [] if given is None else list(given)
+        if all(isinstance(name, str) for name in names):
+            return list(map(str, names))
+    raise InputError(f"the labels are {given!r:.60}. Pass a file, or a list of names in order.")
+
+
 def fitted_labels(given: Labels, classes: Sequence[int]) -> list[str]:
     """The names, for an output whose class count is one of `classes`. Empty means any count.
 
     A blank line is a class with no name if the count needs it, and is otherwise skipped.
     """
-    is_file = isinstance(given, str | os.PathLike)
-    lines = _lines_of(given) if isinstance(given, str | os.PathLike) else list(given)
-    if not classes:
+    is_file, lines = isinstance(given, str | os.PathLike), label_names(given)
+    if not (classes and lines):
         return lines
     for labels in (lines, list(filter(None, lines))):
         if len(labels) in classes:

@@ -40,7 +40,11 @@ class SessionOptions:
 
     @property
     def thread_count(self) -> int:
-        return int(self.threads) if self.threads else min(usable_cores(), _DEFAULT_THREADS)
+        return thread_count(self.threads)
+
+
+def thread_count(threads: int | None) -> int:
+    return int(threads) if threads else min(usable_cores(), _DEFAULT_THREADS)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from samebits.backends.fed_back import Contents, corner
 from samebits.errors import InputError, StateLostError
-from samebits.inputs.checking import by_input_name, checked_inputs, checked_shape, checked_value
+from samebits.inputs.checking import by_input_name, checked_inputs, checked_value, requested_shape
 from samebits.inputs.state import StatePair, fits, misfit, zero_state
 from samebits.ir import Array, Shape
 from samebits.ir.state import is_placeholder
@@ -48,7 +48,7 @@ class HeldState:
         self.inputs, self.outputs = {x.name: x for x, _ in pairs}, {y.name for _, y in pairs}
         self.other_inputs = tuple(x for x in model.inputs if x.name not in self.inputs)
         self._first_shapes = {
-            name: checked_shape(model.interface, self.inputs[name], shape)
+            name: requested_shape(model.interface, self.inputs[name], shape)
             for name, shape in by_input_name(model.interface, shapes).items()
             if name in self.inputs
         }

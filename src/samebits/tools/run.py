@@ -112,7 +112,7 @@ def run(
         source, inputs, shapes or {}, constants or {}, state or {}, **options
     )
     arrays = {name: _as_array(y) for name, y in results.items()}
-    names = fitted_labels(labels, [y.size for y in arrays.values()]) if labels else []
+    names = fitted_labels(labels, [y.size for y in arrays.values()])
     summaries, warnings = [], []
     for info in session.outputs:
         summary = _summary(info, y := arrays[info.name])

@@ -1,5 +1,6 @@
 """Whole models to ONNX: their interface, state and storage, and the way back to TFLite."""
 
+import pickle
 from collections import Counter
 from dataclasses import replace
 
@@ -193,9 +194,14 @@ def softens_the_softmax(monkeypatch):
 @pytest.mark.parametrize("sabotage", [flips_the_kernel, loses_the_activation, softens_the_softmax])
 def test_a_fault_of_the_writer_fails_verification(sabotage, form, out, monkeypatch):
     sabotage(monkeypatch)
-    with pytest.raises(VerificationError, match="differs by"):
+    with pytest.raises(VerificationError, match="differs by") as failure:
         convert(network(form), out, shapes={"image": (1, 6, 5, 16)})
     assert not out.exists()
+    sent = pickle.loads(pickle.dumps(failure.value))  # as from a pool's worker
+    assert (str(sent), sent.report.to_json()) == (
+        str(failure.value),
+        failure.value.report.to_json(),
+    )
 
 
 def test_state_that_is_not_passed_on_fails_verification(out, monkeypatch):

@@ -22,6 +22,7 @@ from samebits.loader import ModelSource, Source
 from samebits.progress import Progress, activity
 from samebits.runners.isolation import Loader, RunFailure, try_out
 from samebits.session import Session
+from samebits.session.configuration import thread_count
 from samebits.session.whole import WholeModel
 from samebits.tools.bench.peak import peak_rates
 from samebits.tools.bench.peers import peers
@@ -50,7 +51,7 @@ def bench(
     numerics: str | None = None,
     floats: str | None = None,
     backend: str = "cpu",
-    threads: int = 1,
+    threads: int | None = 1,
     vs: bool = False,
     seconds: float = 2,
     progress: Progress | None = None,
@@ -61,7 +62,7 @@ def bench(
         model: a path, or whatever else `Session` takes.
         inputs: an array for each input. By default, seeded random data.
         shapes, constants, state, signature, numerics, floats, backend: as for `Session`.
-        threads: for samebits, and for each peer.
+        threads: for samebits, and for each peer. With None, as many as a `Session` has.
         vs: time the other installed runtimes too, interleaved, and check their outputs.
         seconds: how long to measure for.
         progress: called as `progress(activity, done, total)` while the work goes on.
@@ -76,6 +77,7 @@ def bench(
         source, inputs, shapes or {}, frozen, state or {}, backend=backend, threads=threads
     )
     _refuse_growth(session, feed)
+    threads = thread_count(threads)
     calls: dict[str, Callable[[], object]] = {_OURS: functools.partial(session.run, feed)}
     with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
         found = []

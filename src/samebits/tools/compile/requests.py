@@ -8,6 +8,7 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any, TypeVar
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from samebits.errors import InputError, UnsupportedError
@@ -175,13 +176,16 @@ def _listed_shapes(name: str, given: Any) -> list[RangedShape]:
             return size.step == 1 and 0 <= size.start < size.stop <= MAX_ELEMENTS + 1
         return isinstance(size, Integral)
 
-    def is_shape(shape: object) -> bool:
-        return isinstance(shape, list | tuple) and all(map(is_size, shape))
+    def is_list(x: object) -> bool:
+        return isinstance(x, list | tuple) or (isinstance(x, np.ndarray) and x.ndim > 0)
+
+    def is_shape(shape: Any) -> bool:
+        return is_list(shape) and all(map(is_size, shape))
 
     def plain(size: int | range) -> int | range:
         return int(size) if not isinstance(size, range) else size if size[1:] else size.start
 
-    shapes = [given] if is_shape(given) or not isinstance(given, list | tuple) else given
+    shapes = [given] if is_shape(given) or not is_list(given) else given
     if not all(map(is_shape, shapes)):
         raise InputError(
             f"the shape for input {name!r} is {given!r}. Pass one like (1, range(1, 513)), or a "

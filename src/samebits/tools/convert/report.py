@@ -208,5 +208,9 @@ class VerificationError(SamebitsError):
         kept = "It was written all the same."
         if not report.written:
             kept = f"Nothing was written. {advice('keep it for `diff` with --keep-failed')}"
-        super().__init__(f"verification failed: {report.verification.failure}. {kept}".rstrip())
+        super().__init__(report)  # which is what a pickle passes to this method again
         self.report = report
+        self._message = f"verification failed: {report.verification.failure}. {kept}".rstrip()
+
+    def __str__(self) -> str:
+        return self._message

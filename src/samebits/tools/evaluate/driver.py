@@ -21,7 +21,7 @@ from samebits.inputs.checking import by_input_name, checked_constants, unfrozen_
 from samebits.inputs.datasets import Data, DataSet, open_data
 from samebits.inputs.files import npz_bytes
 from samebits.inputs.images import Preprocessing
-from samebits.inputs.labels import Labels, fitted_labels
+from samebits.inputs.labels import Labels, fitted_labels, label_names
 from samebits.inputs.samples import InputBuilder, Unreadable
 from samebits.inputs.state import StatePair, state_pairs_of, zero_state
 from samebits.loader import ModelSource, Source
@@ -99,6 +99,7 @@ def evaluate(
         declared = sources[0].model.outputs[0].shape or ()
         classes = math.prod(size for size in declared if isinstance(size, int))
         labels = fitted_labels(labels, [classes] if classes > 1 else [])
+    labels = label_names(labels)
     dataset = open_data(data, names, labels)
 
     with open_workers(jobs, scheduler) as workers:
