@@ -106,6 +106,12 @@ def test_a_constant_that_follows_the_length_does_not_fix_it(tmp_path):
     assert [x.name for x in report.layers if x.reason] == ["rotary", "mean"]
 
 
+def test_axes_of_one_name_may_be_unequal(tmp_path):
+    source = onnx_model("(float[1, N, N, 8] x) => (y) { y = MatMul(x, w) }", w=normal(8, 8))
+    report = quantize(source, tmp_path / "q.onnx", {"x": normal(4, 2, 3, 8)})
+    assert report.samples == 4 and "its axes differ" in report.notices[0]
+
+
 def test_weights_alone_need_no_sizes_and_are_named_after_their_layers(tmp_path):
     source = onnx_model(
         "(float[B, T, 32] x) => (float[B, T, 32] y) { hidden = MatMul(x, w) y = Tanh(hidden) }",

@@ -81,6 +81,9 @@ def _quantized(
             f"a quantised {settings.format.conversion.title} file cannot have state that is kept "
             "between runs. Write a .tflite file, and `convert` that."
         )
+    if network.graph.states and dimensions:
+        reasons = dict.fromkeys(dimensions, "the model has state")
+        raise FixedSizesError(notices_of_fixed(reasons, spec.shapes, dimensions))
     untouched = dict.fromkeys(network.packed, _PACKED)
     if settings.may_widen:
         untouched |= dict.fromkeys(layers_with_varying_constants(network), _VARYING)
@@ -92,6 +95,9 @@ def _quantized(
         search = Search(passes, planner, first)
         found = search.best(keep_sensitive)
         plan, file, is_good = found.plan, found.file, found.sqnr >= settings.required_sqnr
+        if not is_good and _VARYING in untouched.values():  # those could then be equalised
+            reasons = dict.fromkeys(dimensions, "the file is too inexact otherwise")
+            raise FixedSizesError(notices_of_fixed(reasons, spec.shapes, dimensions))
         is_probed = keep_sensitive or not is_good or search.integer_sqnr is not None
         sensitivities = search.sensitivity.by_layer() if is_probed else {}
         planner.finish()

@@ -17,7 +17,6 @@ from samebits.runners import RUNNERS, Job, RunFailure, execute
 from samebits.tools.convert.free_sizes import (
     FreeSizes,
     keeping_sizes_free,
-    notices_of_fixed,
     resized,
 )
 from samebits.tools.convert.report import TensorDifference
@@ -28,10 +27,11 @@ from samebits.tools.quantize.writing import QuantizedFile, write
 
 # An axis of size 1 turns one of these into the other, or into nothing.
 _VIEWS = tosa.Reshape | tosa.Transpose
+_ALL_FIXED = "no one file takes the sizes of all samples, so it has those of the first."
 
 
 class FixedSizesError(Exception):
-    """The file cannot take the sizes of all samples. `notices` say why."""
+    """The model must be quantised again, for the first sample's sizes alone. `notices` say why."""
 
     def __init__(self, notices: Sequence[str]):
         self.notices = notices
@@ -43,9 +43,9 @@ def layers_with_varying_constants(network: FloatNetwork) -> list[Node]:
     Rounding such a constant to integers would fix the sizes.
     """
     spec = network.spec
-    if not spec.dimensions or any(0 in shape for shape in spec.shapes.values()):
+    if not spec.varying:
         return []
-    free = FreeSizes(network.source.model, spec.constants, spec.shapes, spec.dimensions)
+    free = FreeSizes(network.source.model, spec.constants, spec.shapes, spec.varying)
     try:
         with tosa.in_any_form():
             varying = _families(FloatNetwork(spec, free.shapes))
@@ -76,12 +76,8 @@ def freed(
         lambda free: (_with_free_sizes(network, plan, fixed, sample, free), free),
     )
     if required and not (found and all(map(found[1].takes, required))):
-        reasons = dict.fromkeys(spec.dimensions, "no one file takes the sizes of all samples")
-        if found and len(notices) == 1:  # all sizes are free, but under conditions
-            notices = notices_of_fixed(reasons, spec.shapes, spec.dimensions)
-        elif found:
-            notices.pop()  # which lists the sizes that could have stayed free
-        raise FixedSizesError(notices)
+        reasons = notices[:-1] if found else notices  # the last lists what could have stayed free
+        raise FixedSizesError([*reasons, _ALL_FIXED])
     file = found[0] if found else fixed
     return replace(file, notices=(*notices, *file.notices))
 
@@ -94,7 +90,6 @@ def _with_free_sizes(
     free: FreeSizes,
 ) -> QuantizedFile:
     """It must compute what `fixed` does, and at other sizes what a file for those would."""
-    support(not network.graph.states, "the model's state could not be kept")
     signatures = network.source.model.signatures
     graph = _quantized_for(free.shapes, network, plan)
     file = write(graph, plan.settings, signatures, sample, fixed.interface, free)

@@ -33,7 +33,7 @@ class NetworkSpec:
     Attributes:
         inputs: those that the data fills, as they are declared.
         shapes: the nominal ones, which are the first sample's. The plan is made for them.
-        dimensions: the free sizes in which other samples may differ.
+        dimensions: the free sizes that the file should keep.
         keeps_packed: whether weights of fewer than 8 bits may stay as they are.
     """
 
@@ -45,6 +45,15 @@ class NetworkSpec:
     preprocessing: Preprocessing
     bits: int
     keeps_packed: bool = False
+
+    @property
+    def varying(self) -> dict[str, Sequence[Axis]]:
+        """The dimensions in which samples may differ. A file may give unequal axes one name."""
+        return {
+            name: axes
+            for name, axes in self.dimensions.items()
+            if len(sizes := {self.shapes[x][axis] for x, axis in axes}) == 1 and 0 not in sizes
+        }
 
 
 class FloatNetwork:
@@ -80,13 +89,18 @@ class FloatNetwork:
             other = FloatNetwork(self.spec, shapes)
         except (InvalidModelError, UnsupportedError) as error:
             raise InputError(f"the model does not take its sizes: {error}") from None
-        layouts = (
-            [(x.op and x.op.name, x.rank, x in network.positions) for x in network.values]
-            for network in (self, other)
-        )
-        if next(layouts) != next(layouts) or any(y.formula for y in other.graph.results):
+        if other._structure != self._structure or any(y.formula for y in other.graph.results):
             raise InputError("at its sizes, the model has other layers than at the first sample's.")
         return other
+
+    @cached_property
+    def _structure(self) -> list[object]:
+        """Each value's operator, rank and operands, without the sizes."""
+        numbers = {x: at for at, x in enumerate(self.values)}
+        return [
+            (x.op and x.op.name, x.rank, x in self.positions, [*map(numbers.get, x.operands)])
+            for x in self.values
+        ]
 
     def shapes_of(self, inputs: Mapping[str, Array]) -> Shapes:
         """The object `shapes` itself, if they are those."""
@@ -96,7 +110,7 @@ class FloatNetwork:
     @cached_property
     def _builder(self) -> InputBuilder:
         """Along an axis that is not free, it resizes an image to the nominal size."""
-        free = {axis for axes in self.spec.dimensions.values() for axis in axes}
+        free = {axis for axes in self.spec.varying.values() for axis in axes}
         inputs = []
         for info in self.spec.inputs:
             sizes = enumerate(zip(info.shape or self.shapes[info.name], self.shapes[info.name]))
@@ -106,7 +120,7 @@ class FloatNetwork:
 
     def feed(self, sample: Sample) -> dict[str, Array]:
         arrays = self._builder(sample)
-        groups = self.spec.dimensions.values()
+        groups = self.spec.varying.values()
         sizes = [arrays[name].shape[axis] for (name, axis), *_ in groups]
         for name, shape in with_sizes(self.shapes, groups, sizes).items():
             if (x := arrays[name]).shape != shape or (not x.size and shape != self.shapes[name]):
@@ -135,7 +149,7 @@ class FloatNetwork:
             lambda shapes: to_tosa(derive(self.resized(shapes)), profile),
             repr((model, spec.bits, spec.keeps_packed, identity, profile.name)),
             self.shapes,
-            spec.dimensions,
+            spec.varying,
             is_large=len(self._stages) > 1,
         )
 
