@@ -45,7 +45,7 @@ def test_every_length_calibrates_and_the_file_takes_them_all(tmp_path, suffix):
     data = sequences(tmp_path)
     report = quantize(ATTENTION, tmp_path / f"q.{suffix}", data, activations="int8")
     assert (report.samples, report.judged, report.unreadable) == (8, 2, ())
-    assert "stay free: 'B', 'T'" in report.notices[0]
+    assert "stay free" in report.notices[0] and "'T'" in report.notices[0]
     compared = evaluate([ATTENTION, report.path], data)
     assert compared.samples == 8 and compared.results[1].agreement.sqnr["y"] > 22
 

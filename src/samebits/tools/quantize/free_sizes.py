@@ -76,8 +76,10 @@ def freed(
         lambda free: (_with_free_sizes(network, plan, fixed, sample, free), free),
     )
     if required and not (found and all(map(found[1].takes, required))):
-        reasons = notices[:-1] if found else notices  # the last lists what could have stayed free
-        raise FixedSizesError([*reasons, _ALL_FIXED])
+        if found:  # the last notice lists the sizes that could have stayed free
+            conditions = " and ".join(found[1].conditions.texts())
+            notices[-1] = _ALL_FIXED + f" With free sizes it needs {conditions}." * bool(conditions)
+        raise FixedSizesError(notices)
     file = found[0] if found else fixed
     return replace(file, notices=(*notices, *file.notices))
 
