@@ -14,6 +14,7 @@ from tests.support.command import samebits
 from tests.support.fed_back_models import CASES, CONCAT, GROUP_QUERY, RECURRENT, SCATTER, floats
 from tests.support.marks import slow_case
 from tests.support.onnx_models import onnx_model
+from tests.support.tflite_models import op, tensor, tflite_model
 
 COUNTS = (3, 1, 1, 1, 1)
 
@@ -327,3 +328,13 @@ def test_other_ways_to_grow():
         ours.plan.last_run.state_forms[at].in_place for at in ours.plan.last_run.state_form_of
     ]
     assert [x.name for x, kept in zip(inputs, in_place) if not kept] == ["front"]
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_tflite_state_follows_a_resizable_batch(batch):
+    x, h, total, y = (tensor("float32", [1, 3], name=n, shapeSignature=[-1, 3]) for n in "xhty")
+    model = tflite_model(op("ADD", [x, h], total), op("NEG", [total], y), outputs=[y, total])
+    session = Session(model, backend="reference", state={"h": "t"})
+    for _ in range(2):
+        session.run({"x": np.ones((batch, 3), "f4")})
+    assert session.state["h"].tolist() == [[2] * 3] * batch
