@@ -86,7 +86,7 @@ class Layers(PackedProducts):
 )
 def test_every_layout_is_made_from_one(target, flags, tmp_path, monkeypatch):
     if target == "linux-x86_64":  # as huge tensors are
-        monkeypatch.setattr(repacking, "_PLACES", 20_000)
+        monkeypatch.setattr(repacking, "_BATCH", 20_000)
         monkeypatch.setattr(packing, "_GATHERED_BYTES", 20_000)
     layers, weights, wanted = Layers(), LibraryWeights(64, repacks=True), []
     graph = layers.graph(layers.outputs)
