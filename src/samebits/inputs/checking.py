@@ -125,7 +125,7 @@ def _shape_advice(sizes: Shape, fits: Callable[[Shape], bool], can_resize: bool)
             if fits(batch + tuple(sizes[axis] for axis in perm)):
                 fix = f"x.transpose{perm}" + "[None]" * len(batch)
                 return f"The array is {have}, but the model wants {want}: use {fix}."
-    return advice("give it the model's shape", "resize the input with --shape" * can_resize)
+    return advice("pass an array of that shape", "resize the input with --shape" * can_resize)
 
 
 def unfrozen_inputs(
