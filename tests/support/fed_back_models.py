@@ -193,6 +193,23 @@ SCATTER = FedBack(
     },
 )
 
+STRIDED = FedBack(
+    onnx_model(
+        """(float[s, 16] x, float[p, 16] past) => (float[h, t] y, float[t, 16] present) {
+            halved = Slice(x, zero, end, zero, two)
+            present = Concat <axis = 0> (past, halved)
+            keys = Transpose(present)
+            y = MatMul(halved, keys)
+        }""",
+        zero=[0],
+        two=[2],
+        end=[2**62],
+    ),
+    {"past": "present"},
+    lambda _: {"past": np.zeros((0, 16), "f4")},
+    lambda _, past, count: {"x": floats(past + count, 16)[past:]},
+)
+
 CASES = {
     "group query": GROUP_QUERY,
     "concat": CONCAT,

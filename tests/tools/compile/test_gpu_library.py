@@ -1,6 +1,7 @@
 """`compile --gpu`, as apps in C use it."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -13,7 +14,7 @@ from samebits.tools.compile.sources import library_sources
 from tests.backends.gpu import models
 from tests.backends.gpu.devices import faulty_driver
 from tests.support.command import samebits
-from tests.support.fed_back_models import CASES
+from tests.support.fed_back_models import CASES, STRIDED
 from tests.support.requests import requested_models
 from tests.support.stateful_models import running_total
 from tests.tools.compile import test_state
@@ -79,6 +80,28 @@ def test_ranges_and_a_state_that_grows(name, pocl, tmp_path):
     done = samebits("compile", test_state.saved(case, tmp_path), *options, "-o", tmp_path)
     assert done.status == 0, done.stderr
     test_state.check_batches(case, [built(tmp_path, "steps", "-DWITH_GPU")], tmp_path)
+
+
+STRIDED_SHAPES = ["x=1..6x16", "past=0..8x16"]
+
+
+def test_kernels_are_tuned_at_sizes_that_fit_the_state(tmp_path):
+    path = test_state.saved(STRIDED, tmp_path)
+    found = requested_models([path], STRIDED_SHAPES, state=test_state.pairs(STRIDED))
+    files = library_sources(found, platform_named("host").up_to("generic"), "net", gpu=True).files
+    sizes = re.findall(r"int64_t\[\]\)\{(\d+), (\d+)\}", files["src/gpu_models.c"])
+    assert {int(past) + (int(new) + 1) // 2 for new, past in sizes} == {8}
+
+
+@pytest.mark.slow
+def test_a_state_that_grows_by_a_quotient(pocl, tmp_path):
+    options = "--state=past=present", *(f"--shape={x}" for x in STRIDED_SHAPES), "--gpu"
+    path = test_state.saved(STRIDED, tmp_path)
+    done = samebits("compile", path, *options, "--isa", "generic", "--name", "net", "-o", tmp_path)
+    assert done.status == 0, done.stderr
+    app, lines = [built(tmp_path, "steps", "-DWITH_GPU")], STRIDED.runs(1, test_state.COUNTS)
+    found = test_state.answers(app, map(test_state.line, lines), tmp_path)
+    assert found == test_state.expected(STRIDED, 1)
 
 
 def test_the_c_api_explains_a_device_that_flushes(library, flushing_driver, tmp_path):

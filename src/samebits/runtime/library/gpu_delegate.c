@@ -168,7 +168,8 @@ static int load(samebits_delegate *self, int number, const samebits_instance *in
 #if SB_RANGES
   if (piece->sized && !bind_first(self, into)) return 0;
 #endif
-  return sb_gpu_prepare(into->gpu, self->cache_directory, SB_GPU_USUAL, SB_GPU_USUAL, &self->error);
+  const int milliseconds = piece->is_untuned ? 0 : SB_GPU_USUAL;
+  return sb_gpu_prepare(into->gpu, self->cache_directory, milliseconds, SB_GPU_USUAL, &self->error);
 }
 
 /* A model with no kernel for the device is declined, and so keeps its tuned CPU kernels. */

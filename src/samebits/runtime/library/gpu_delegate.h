@@ -11,6 +11,7 @@ typedef struct {
   const sb_sized_program *sized;     /* null if the shapes are fixed */
   const int64_t *symbols;            /* large sizes that it takes, for which it is tuned */
   uint32_t first_block, block_count; /* of `sb_repacked_blocks`, which make its weights */
+  uint8_t is_untuned;                /* since a run at `symbols` would overfill the state */
   uint8_t has_constant_condition;    /* which the host reads among the weights */
 } sb_gpu_piece;
 

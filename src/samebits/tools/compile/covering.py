@@ -120,6 +120,10 @@ class Covering(ABC):
         """Further guards, which are tested only when the piece is bound. None may be negative."""
         return []
 
+    def large_sizes(self, piece: Piece) -> Sizes | None:
+        """Some at which the piece's kernels stay within their memory, or None if none are known."""
+        return piece.symbols.hints
+
     def _may_vary(self, size: int) -> bool:
         return size > 0
 

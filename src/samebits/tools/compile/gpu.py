@@ -15,6 +15,7 @@ from samebits.errors import InputError
 from samebits.ir import Graph
 from samebits.ir.symbols import Symbols
 from samebits.progress import activity
+from samebits.tools.compile.boxes import Sizes
 from samebits.tools.compile.models import LibraryModel
 from samebits.tools.compile.platforms import PLATFORMS, Platform
 from samebits.tools.compile.text import Files, render
@@ -39,6 +40,7 @@ class GpuProgram:
 
     def __init__(self, name: str, graph: Graph, symbols: Symbols | None = None):
         self.name, self.symbols = f"gpu_{name}", symbols
+        self.tuning_sizes: Sizes | None = None  # of the symbols. Without them it is not tuned
         with activity("building kernels for the GPU"):
             self._device = DeviceProgram(graph, _EXPECTED)
             self._device.add_cpu_kernels()

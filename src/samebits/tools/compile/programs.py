@@ -151,6 +151,8 @@ class LibraryCompiler:
                 if self.gpu:
                     on_gpu.append(GpuProgram(built[-1].name, piece.graph, piece.symbols))
                 covering.settle()  # which may add pieces
+        for program, x in zip(on_gpu, built):
+            program.tuning_sizes = x.covering.large_sizes(x.piece)
         variants = [self._bound_variant(model, built, target) for target in self.targets]
         return ModelPrograms(model, variants, built[0].programs[self.platform.isas[0]], on_gpu)
 

@@ -291,6 +291,20 @@ class StatefulModel(RangedModel):
         room = [x.values[-1] - n for x, n in zip(self.lengths, self.next_lengths(piece))]
         return [*room, *gaps, *(-gap for gap in gaps)]
 
+    def large_sizes(self, piece: Piece) -> Sizes | None:
+        """The hints overfill a state whose growth is no plain polynomial, as after a stride."""
+
+        def excess(sizes: Sizes) -> list[int]:
+            after = values_at(piece.symbols, sizes, self.next_lengths(piece))
+            return [max(n - x.values[-1], 0) for x, n in zip(self.lengths, after)]
+
+        hints, count = piece.symbols.hints, self._given_count
+        if not any(over := excess(hints)):
+            return hints
+        shorter = [*hints[:count], *(n - extra for n, extra in zip(hints[count:], over))]
+        found = piece.boxes.nearest(shorter) if len(piece.boxes) else hints
+        return None if any(excess(found)) else found
+
     @property
     def test_runs(self) -> list[tuple[Sizes, Sizes]]:
         """Pairs of runs for the self-test. The first of each starts from an empty state.
