@@ -8,6 +8,7 @@ import numpy as np
 
 from samebits import layers
 from samebits.ir import DType, Graph, Node, constant
+from samebits.ir.sizes import surely_equal
 from samebits.layers.layer import data_of, quantization_of
 from samebits.layers.linear import Product
 from samebits.numerics.profiles import ONNX, Profile
@@ -18,13 +19,22 @@ _TABLE_ERROR = 2  # of the int16 softmax's exponential, in 2^-15. It stops at ex
 
 def resize_error(op: layers.ImageResize, node: Node) -> float:
     """The error from the bilinear kernel's coarse coordinates and its rounding."""
-    (x,), less = node.inputs, op.align_corners
-    strides = ((n - less) / max(size - less, 1) for n, size in zip(x.shape[1:3], op.size))
-    drift = sum(abs(s - round(s * 512) / 512) * size for s, size in zip(strides, op.size))
-    if op.mode != "bilinear" or (not drift and x.quantization == op.output):
+    if op.mode != "bilinear":
+        return 0
+    (x,) = node.inputs
+    drift = sum(_drift(n, size, op.align_corners) for n, size in zip(x.shape[1:3], op.size))
+    if not drift and x.quantization == op.output:
         return 0
     error = min(drift, 1) * (x.dtype.max - x.dtype.min) + 0.5
     return error * quantization_of(x).scale / quantization_of(node.output).scale
+
+
+def _drift(length: int, resized: int, align_corners: bool) -> float:
+    """How many pixels the last output is off, when the stride is rounded to nine bits."""
+    if not align_corners and any(surely_equal(length * 2**n, resized) for n in range(10)):
+        return 0  # which needs no division, so a free size stays free
+    stride = (length - align_corners) / max(resized - align_corners, 1)
+    return abs(stride - round(stride * 512) / 512) * resized
 
 
 def report_kernel_errors(graph: Graph, profile: Profile) -> None:
