@@ -30,7 +30,7 @@ from samebits.inputs.checking import (
 )
 from samebits.inputs.decoding import ImageFile
 from samebits.inputs.files import read_inputs
-from samebits.inputs.images import Fit, GivenInput, ImageLayout, Preprocessing
+from samebits.inputs.images import Fit, GivenInput, ImageLayout, Preprocessing, for_image
 from samebits.inputs.state import state_pairs
 from samebits.ir import Array, Shape
 from samebits.numerics.float_mode import ieee_mode
@@ -158,8 +158,10 @@ class InputOptions(ImageOptions, ModelOptions):
         if missing := [info for info in inputs if info.name not in found]:
             raise InputError(f"no value was given for {listed(missing)}. Add --input NAME=FILE.")
         given = [GivenInput(info, found[info.name]) for info in inputs]
-        for info, value in given:
-            if not isinstance(value, ImageFile):  # a wrong shape would confuse preprocessing
+        for at, (info, value) in enumerate(given):
+            if isinstance(value, ImageFile):
+                given[at] = GivenInput(for_image(info, model.resizable.get(info.name, ())), value)
+            else:  # a wrong shape would confuse preprocessing
                 checked_shape(model, info, value.shape, batch_axis(info))
         arrays = self.preprocessing.prepare(given)
         display.remarks(self.preprocessing.notices(given))

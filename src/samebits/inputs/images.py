@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -103,6 +103,11 @@ class Preprocessing:
         if (self.fit, self.background) != (Preprocessing.fit, Preprocessing.background):
             if not any(isinstance(x.value, ImageFile) for x in given):
                 yield "the fit and the background apply to image files, and not to arrays."
+
+    def image_axes(self, info: TensorInfo) -> tuple[int, int]:
+        """Those of the height and the width. Raises `InputError` if the input is no image."""
+        height = len(info.shape or ()) - (2 if self._geometry(info)[0] else 3)
+        return height, height + 1
 
     @property
     def _normalizes(self) -> bool:
@@ -203,6 +208,13 @@ class Preprocessing:
                 "--scale 1/255 if they run to 255 and should run to 1",
             )
         )
+
+
+def for_image(info: TensorInfo, resizable: Container[int]) -> TensorInfo:
+    """A TFLite file declares 1 for a size that it leaves open, which is no size for an image."""
+    shape = info.shape or ()
+    opened = ("?" if at and at in resizable and n == 1 else n for at, n in enumerate(shape))
+    return replace(info, shape=tuple(opened)) if shape else info
 
 
 def in_input_type(real: Array, info: TensorInfo) -> Array:

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from samebits import evaluate, quantize
+from samebits import convert, diff, evaluate, quantize
+from samebits.errors import SamebitsError, SamebitsWarning
 from samebits.loader import Source
 from tests.support.onnx_models import onnx_model
 from tests.tools.quantize.models import normal
@@ -26,11 +27,33 @@ FILTER = onnx_model(
     w2=normal(4, 8, 1, 1),
 )
 
+POOLED = onnx_model(
+    """(float[N, 3, H, W] x) => (float[N, 32, 1, 1] y) {
+        a = Conv(x, w1)  b = Relu(a)  c = Conv(b, w2)  y = GlobalMaxPool(c) }""",
+    w1=normal(32, 3, 1, 1),
+    w2=normal(32, 32, 1, 1),
+)
+EVEN_SIZES = onnx_model(
+    """(float[N, 3, H, W] x) => (float[N, 4, H, W] y) {
+        a = Conv(x, w1)  b = Conv<strides = [2, 2]>(a, w2)
+        c = ConvTranspose<strides = [2, 2]>(b, w2)  y = Add(a, c) }""",
+    w1=normal(4, 3, 1, 1),
+    w2=normal(4, 4, 2, 2),
+)
+
 
 def folder_of(folder, arrays):
     (folder := folder / "data").mkdir()
     for at, x in enumerate(arrays):
         np.save(folder / f"{at}.npy", x)
+    return folder
+
+
+def images(folder, *sizes):
+    (folder := folder / "data").mkdir()
+    for at, size in enumerate(sizes):
+        pixels = np.random.default_rng(at).integers(256, size=(*size, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(folder / f"{at}.png")
     return folder
 
 
@@ -63,10 +86,7 @@ def test_the_sensitive_layers_are_found_at_any_length_and_on_any_worker(tmp_path
 
 @slow
 def test_images_keep_their_own_sizes_if_the_file_can_take_them(tmp_path):
-    (data := tmp_path / "data").mkdir()
-    for at, shape in enumerate([(8, 10), (9, 7), (16, 12), (6, 6)]):
-        pixels = np.random.default_rng(at).integers(256, size=(*shape, 3), dtype=np.uint8)
-        Image.fromarray(pixels).save(data / f"{at}.png")
+    data = images(tmp_path, (8, 10), (9, 7), (16, 12), (6, 6))
     report = quantize(FILTER, tmp_path / "q.tflite", data)
     assert report.samples == 4 and report.errors[0].sqnr > GOOD
     measured = evaluate([FILTER, report.path], data).results[1].agreement.sqnr["y"]
@@ -74,6 +94,71 @@ def test_images_keep_their_own_sizes_if_the_file_can_take_them(tmp_path):
     fixed = quantize(FILTER, tmp_path / "q.tosa", data)
     assert fixed.samples == 4 and Source(fixed.path).model.inputs[0].shape == (1, 3, 8, 10)
     assert "TOSA has static shapes" in fixed.notices[0]
+
+
+@slow
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_images_are_resized_if_the_model_takes_only_some_sizes(tmp_path, jobs):
+    data = images(tmp_path, (8, 10), (9, 7), (16, 12), (7, 6))
+    report = quantize(EVEN_SIZES, tmp_path / "q.onnx", data, jobs=jobs)
+    assert (report.samples, report.unreadable) == (4, ())
+    assert "stay free: 'N'" in report.notices[0] and "'W'" in report.notices[0]
+    assert "Images were resized" in report.notices[-1]
+
+
+def test_an_image_of_a_size_that_the_model_does_not_take_asks_for_a_shape(tmp_path):
+    data = images(tmp_path, (9, 7), (8, 10))
+    for attempt in (
+        lambda: evaluate(EVEN_SIZES, data),
+        lambda: quantize(EVEN_SIZES, tmp_path / "q.onnx", data),
+    ):
+        with pytest.raises(SamebitsError, match="resize the images to one with --shape"):
+            attempt()
+    assert evaluate(EVEN_SIZES, data, shapes={"x": (1, 3, 8, 8)}).samples == 2
+
+
+@slow
+def test_models_that_are_compared_get_the_same_pixels(tmp_path):
+    data, fixed = images(tmp_path, (8, 10), (19, 7), (16, 32)), tmp_path / "fixed.tflite"
+    convert(POOLED, fixed, shapes={"x": (1, 3, 5, 6)}, io_layout="nhwc")
+    (source := tmp_path / "free.onnx").write_bytes(POOLED)
+    # Other pixels give under 25 dB. Float rounding and int8 weights leave far more.
+    assert evaluate([source, fixed], data).results[1].agreement.sqnr["y"] > 100
+    assert diff(source, fixed, data=data).verdict in ("identical", "rounding")
+    assert quantize(source, tmp_path / "q.tflite", data, weights="int8").errors[0].sqnr > 35
+
+
+@slow
+def test_a_tflite_size_of_one_that_may_vary_is_not_an_images_size(tmp_path):
+    data, source = images(tmp_path, (8, 10), (9, 7)), tmp_path / "free.tflite"
+    model = onnx_model("(float[1, 3, H, W] x) => (y) { y = Conv(x, w) }", w=normal(8, 3, 1, 1))
+    convert(model, source, inputs={"x": normal(1, 3, 1, 1)}, io_layout="nhwc")
+    assert Source(source).model.inputs[0].shape == (1, 1, 1, 3)
+    assert quantize(source, tmp_path / "q.tflite", data).inputs[0].shape == (1, 8, 10, 3)
+
+
+def test_a_photograph_at_its_own_size_gets_a_warning_first(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    Image.new("RGB", (2000, 1500), "red").save(data / "photo.jpg")
+    source = onnx_model("(float[1, 3, H, W] x) => (y) { y = GlobalMaxPool(x) }")
+    with pytest.warns(SamebitsWarning, match="2000x1500 pixels.*--shape"):
+        evaluate(source, data)
+
+
+@slow
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_upsampling_in_int8_leaves_the_image_size_free(tmp_path, mode):
+    source = onnx_model(
+        f"""(float[1, 3, H, W] x) => (float[1, 4, ?, ?] y) {{
+            a = Conv(x, w1)  b = Resize<mode = "{mode}">(a, , scales)  y = Conv(b, w2) }}""",
+        w1=normal(4, 3, 1, 1),
+        w2=normal(4, 4, 1, 1),
+        scales=np.float32([1, 1, 2, 2]),
+    )
+    data = images(tmp_path, (8, 10), (9, 7), (16, 12))
+    report = quantize(source, tmp_path / "q.tflite", data, activations="int8")
+    assert len(report.notices) == 1 and "stay free: 'H'" in report.notices[0]
+    assert report.samples == 3 and report.errors[0].sqnr > GOOD
 
 
 @slow

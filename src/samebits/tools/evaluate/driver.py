@@ -7,7 +7,6 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,13 +15,12 @@ from numpy.typing import ArrayLike
 from samebits.errors import InputError
 from samebits.errors.advice import advice
 from samebits.files import StrPath, make_folder, write_file
-from samebits.formats.model import Model
 from samebits.inputs.checking import by_input_name, checked_constants, unfrozen_inputs
 from samebits.inputs.datasets import Data, DataSet, open_data
 from samebits.inputs.files import npz_bytes
 from samebits.inputs.images import Preprocessing
 from samebits.inputs.labels import Labels, fitted_labels, label_names
-from samebits.inputs.samples import InputBuilder, Unreadable
+from samebits.inputs.samples import InputBuilder, Unreadable, advising_image_size
 from samebits.inputs.state import StatePair, state_pairs_of, zero_state
 from samebits.loader import ModelSource, Source
 from samebits.progress import Progress, activity
@@ -93,8 +91,6 @@ def evaluate(
         evaluated_model(source, runner, shapes, constants, own)
         for source, runner, own in zip(sources, runners, pairs)
     ]
-    if any(isinstance(n, str) for x in evaluated for y in x.inputs for n in (y.shape or ())[1:]):
-        evaluated = [_taking_any_size(x, y.model, shapes) for x, y in zip(evaluated, sources)]
     if isinstance(labels, str | os.PathLike):
         declared = sources[0].model.outputs[0].shape or ()
         classes = math.prod(size for size in declared if isinstance(size, int))
@@ -102,12 +98,13 @@ def evaluate(
     labels = label_names(labels)
     dataset = open_data(data, names, labels)
 
+    task = EvaluationTask(evaluated, preprocessing, shapes)
+    builder = task.builders(x.model for x in sources)[0]
     with open_workers(jobs, scheduler) as workers:
-        task = EvaluationTask(evaluated, preprocessing)
-        tallies, unreadable = tallied(task, dataset, workers)
+        tallies, unreadable = tallied(task, builder, dataset, workers)
     samples = dataset.count - len(unreadable)
 
-    saved, builder = {}, InputBuilder(sources[0].model, evaluated[0].inputs, preprocessing)
+    saved = {}
     if save_worst is not None:
         worst = {x.index for tally in tallies for x in tally.worst}
         saved = _save(dataset, worst, builder, Path(save_worst))
@@ -164,11 +161,15 @@ def _for_signature(sources: Sequence[Source], key: str | None) -> list[Source]:
 
 
 def tallied(
-    task: EvaluationTask, dataset: DataSet, workers: Workers
+    task: EvaluationTask, builder: InputBuilder, dataset: DataSet, workers: Workers
 ) -> tuple[list[Tally], list[Unreadable]]:
-    """Each model's figures, and the samples that were left out."""
+    """Each model's figures, and the samples that were left out. `builder` is the first model's."""
+    builder.warn_of_large_images(dataset.samples())
     tallies, unreadable = [Tally() for _ in task.evaluated], list[Unreadable]()
-    with activity("running the samples", dataset.count) as advance:
+    with (
+        activity("running the samples", dataset.count) as advance,
+        advising_image_size(builder, dataset.samples()),
+    ):
         for count, left_out, parts in workers.map(task, dataset.chunks(workers.count)):
             unreadable += left_out
             for tally, part in zip(tallies, parts):
@@ -204,22 +205,6 @@ def evaluated_model(
         {x.name: zero_state(x, sizes[x.name]) for x, _ in pairs},
         {y.name for _, y in pairs},
     )
-
-
-def _taking_any_size(
-    evaluated: EvaluatedModel, model: Model, shapes: Mapping[str, Sequence[int]]
-) -> EvaluatedModel:
-    """Another model takes images at their own size, so this one must not resize them either.
-
-    A TFLite file declares a size even for the axes that it marks as resizable.
-    """
-    fixed = {model.aliases.get(key, key) for key in shapes}
-    inputs = []
-    for info in evaluated.inputs:
-        free = () if info.name in fixed else model.resizable.get(info.name, ())
-        shape = info.shape and tuple("?" if at in free else n for at, n in enumerate(info.shape))
-        inputs.append(replace(info, shape=shape))
-    return replace(evaluated, inputs=inputs)
 
 
 def _save(

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from samebits.errors import BackendError, InputError
 from samebits.errors.advice import advice
+from samebits.formats.model import Model
 from samebits.inputs.images import Preprocessing
-from samebits.inputs.samples import InputBuilder, Sample, Unreadable
+from samebits.inputs.samples import InputBuilder, Sample, Unreadable, sharing_image_size
 from samebits.ir import Array, TensorInfo, kind_of
 from samebits.numerics.hashing import tensor_hash
 from samebits.tools.evaluate.deviation import Deviation
@@ -74,13 +75,18 @@ class EvaluationTask:
 
     evaluated: Sequence[EvaluatedModel]
     preprocessing: Preprocessing
+    shapes: Mapping[str, Sequence[int]]
+
+    def builders(self, models: Iterable[Model]) -> list[InputBuilder]:
+        """`models` are those that are `evaluated`, opened."""
+        own = zip(models, self.evaluated)
+        builders = [InputBuilder(model, x.inputs, self.preprocessing) for model, x in own]
+        return sharing_image_size(builders, self.shapes)
 
     def start(self) -> Callable[[Sequence[Sample]], tuple[int, list[Unreadable], list[Tally]]]:
         runners = [SampleRunner(x.model, x.runner, x.constants) for x in self.evaluated]
         models = [runner.source.model for runner in runners]
-        builders = [
-            InputBuilder(m, x.inputs, self.preprocessing) for m, x in zip(models, self.evaluated)
-        ]
+        builders = self.builders(models)
 
         def work(chunk: Sequence[Sample]) -> tuple[int, list[Unreadable], list[Tally]]:
             samples, feeds, unreadable = [], [], []

@@ -8,17 +8,18 @@ from dataclasses import replace
 from samebits import tosa
 from samebits.content import Content, release_heap
 from samebits.errors import InputError, UnsupportedError
-from samebits.formats.writing.sizes import Axis
+from samebits.errors.advice import advice
 from samebits.inputs.datasets import DataSet
+from samebits.inputs.samples import advising_image_size
 from samebits.ir import Array, Node
 from samebits.runners.isolation import stop_large_children
 from samebits.tools.convert.free_sizes import free_dimensions, notices_of_fixed
 from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.evaluate.sample_runner import PortableModel
 from samebits.tools.quantize.data_passes import DataPasses
-from samebits.tools.quantize.free_sizes import FixedSizesError, freed, layers_with_varying_constants
+from samebits.tools.quantize.free_sizes import freed, layers_with_varying_constants
 from samebits.tools.quantize.measuring import ErrorTask
-from samebits.tools.quantize.network import FloatNetwork, NetworkSpec, layer_name
+from samebits.tools.quantize.network import FloatNetwork, NetworkSpec, OneSizeError, layer_name
 from samebits.tools.quantize.planner import Planner
 from samebits.tools.quantize.precision import multiply_adds
 from samebits.tools.quantize.report import (
@@ -37,43 +38,58 @@ _PACKED = "its weights are packed in fewer bits already"
 _VARYING = "it reads a constant that follows the sizes"
 
 
+class _FixedSizesError(Exception):
+    """The work must start again, for a file with no free size. The text says why."""
+
+
 def quantize_calibrated(
     request: QuantizeRequest, dataset: DataSet, keep_sensitive: int
 ) -> tuple[QuantizationReport, Content]:
     """The report has a `failure` if the file falls short."""
+    request.builder.warn_of_large_images(dataset.samples())
     first = request.first_inputs(dataset)
-    dimensions = free_dimensions(request.source.model, request.inputs, request.shapes)
-    if reason := request.settings.conversion.why_sizes_are_fixed:
-        nominal = {name: x.shape for name, x in first.items()}
-        notices = notices_of_fixed(dict.fromkeys(dimensions, reason), nominal, dimensions)
-    else:
+    spec = NetworkSpec(
+        PortableModel.of(request.source),
+        request.inputs,
+        {name: x.shape for name, x in first.items()},
+        free_dimensions(request.source.model, request.inputs, request.shapes),
+        request.frozen,
+        request.preprocessing,
+        request.settings.dtype.bits,
+        keeps_packed=request.settings.may_widen,
+        samples_vary=True,
+    )
+    of_file, of_samples = list[str](), list[str]()
+    while True:  # each error gives up what caused it, so neither comes twice
         try:
-            return _quantized(request, dataset, first, dimensions, keep_sensitive)
-        except FixedSizesError as error:
-            notices = list(error.notices)
-    report, content = _quantized(request, dataset, first, {}, keep_sensitive)
-    return replace(report, notices=(*notices, *report.notices)), content
+            with advising_image_size(request.builder, dataset.samples()):
+                report, content = _quantized(request, dataset, first, spec, keep_sensitive)
+            return replace(report, notices=(*of_file, *report.notices, *of_samples)), content
+        except _FixedSizesError as error:
+            reasons = dict.fromkeys(spec.dimensions, str(error))
+            of_file = notices_of_fixed(reasons, spec.shapes, spec.dimensions)
+            spec = replace(spec, dimensions={})
+        except OneSizeError as error:
+            of_samples = [_notice_of_one_size(str(error), dataset)]
+            spec = replace(spec, samples_vary=False)
+
+
+def _notice_of_one_size(reason: str, dataset: DataSet) -> str:
+    resized = "Images were resized to them. " * any(x.is_image for x in dataset.samples({0}))
+    step = advice("set others with --shape")
+    return f"only the first sample's sizes were used, since {reason}. {resized}{step}".strip()
 
 
 def _quantized(
     request: QuantizeRequest,
     dataset: DataSet,
     first: Mapping[str, Array],
-    dimensions: Mapping[str, Sequence[Axis]],
+    spec: NetworkSpec,
     keep_sensitive: int,
 ) -> tuple[QuantizationReport, Content]:
-    """The samples may differ from the `first` in these `dimensions`."""
     source, settings = request.source, request.settings
-    spec = NetworkSpec(
-        PortableModel.of(source),
-        request.inputs,
-        {name: x.shape for name, x in first.items()},
-        dimensions,
-        request.frozen,
-        request.preprocessing,
-        settings.dtype.bits,
-        keeps_packed=settings.may_widen,
-    )
+    if spec.dimensions and (reason := settings.conversion.why_sizes_are_fixed):
+        raise _FixedSizesError(reason)
     network = FloatNetwork(spec)
     _check_is_float(network)
     if network.graph.states and not settings.format.has_state:
@@ -81,9 +97,8 @@ def _quantized(
             f"a quantised {settings.format.conversion.title} file cannot have state that is kept "
             "between runs. Write a .tflite file, and `convert` that."
         )
-    if network.graph.states and dimensions:
-        reasons = dict.fromkeys(dimensions, "the model has state")
-        raise FixedSizesError(notices_of_fixed(reasons, spec.shapes, dimensions))
+    if network.graph.states and spec.dimensions:
+        raise _FixedSizesError("the model has state")
     untouched = dict.fromkeys(network.packed, _PACKED)
     if settings.may_widen:
         untouched |= dict.fromkeys(layers_with_varying_constants(network), _VARYING)
@@ -96,8 +111,7 @@ def _quantized(
         found = search.best(keep_sensitive)
         plan, file, is_good = found.plan, found.file, found.sqnr >= settings.required_sqnr
         if not is_good and _VARYING in untouched.values():  # those could then be equalised
-            reasons = dict.fromkeys(dimensions, "the file is too inexact otherwise")
-            raise FixedSizesError(notices_of_fixed(reasons, spec.shapes, dimensions))
+            raise _FixedSizesError("the file is too inexact otherwise")
         is_probed = keep_sensitive or not is_good or search.integer_sqnr is not None
         sensitivities = search.sensitivity.by_layer() if is_probed else {}
         planner.finish()

@@ -21,20 +21,12 @@ from samebits.tools.convert.free_sizes import (
 )
 from samebits.tools.convert.report import TensorDifference
 from samebits.tools.quantize.building import quantized_graph
-from samebits.tools.quantize.network import FloatNetwork
+from samebits.tools.quantize.network import FloatNetwork, OneSizeError
 from samebits.tools.quantize.planning import QuantizationPlan
 from samebits.tools.quantize.writing import QuantizedFile, write
 
 # An axis of size 1 turns one of these into the other, or into nothing.
 _VIEWS = tosa.Reshape | tosa.Transpose
-_ALL_FIXED = "no one file takes the sizes of all samples, so it has those of the first."
-
-
-class FixedSizesError(Exception):
-    """The model must be quantised again, for the first sample's sizes alone. `notices` say why."""
-
-    def __init__(self, notices: Sequence[str]):
-        self.notices = notices
 
 
 def layers_with_varying_constants(network: FloatNetwork) -> list[Node]:
@@ -76,10 +68,7 @@ def freed(
         lambda free: (_with_free_sizes(network, plan, fixed, sample, free), free),
     )
     if required and not (found and all(map(found[1].takes, required))):
-        if found:  # the last notice lists the sizes that could have stayed free
-            conditions = " and ".join(found[1].conditions.texts())
-            notices[-1] = _ALL_FIXED + f" With free sizes it needs {conditions}." * bool(conditions)
-        raise FixedSizesError(notices)
+        raise OneSizeError("no one file takes the sizes of all samples")
     file = found[0] if found else fixed
     return replace(file, notices=(*notices, *file.notices))
 

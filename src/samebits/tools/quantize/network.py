@@ -35,6 +35,7 @@ class NetworkSpec:
         shapes: the nominal ones, which are the first sample's. The plan is made for them.
         dimensions: the free sizes that the file should keep.
         keeps_packed: whether weights of fewer than 8 bits may stay as they are.
+        samples_vary: whether samples may differ from the first in those sizes.
     """
 
     model: PortableModel
@@ -45,15 +46,28 @@ class NetworkSpec:
     preprocessing: Preprocessing
     bits: int
     keeps_packed: bool = False
+    samples_vary: bool = False
 
     @property
     def varying(self) -> dict[str, Sequence[Axis]]:
-        """The dimensions in which samples may differ. A file may give unequal axes one name."""
+        """The dimensions that can vary. A file may give unequal axes one name."""
         return {
             name: axes
             for name, axes in self.dimensions.items()
             if len(sizes := {self.shapes[x][axis] for x, axis in axes}) == 1 and 0 not in sizes
         }
+
+    @property
+    def sample_dimensions(self) -> dict[str, Sequence[Axis]]:
+        return self.varying if self.samples_vary else {}
+
+
+class OtherSizesError(InputError):
+    """The network cannot be made for a sample's sizes."""
+
+
+class OneSizeError(Exception):
+    """The work must start again with every sample at the first one's sizes. The text says why."""
 
 
 class FloatNetwork:
@@ -88,9 +102,9 @@ class FloatNetwork:
         try:
             other = FloatNetwork(self.spec, shapes)
         except (InvalidModelError, UnsupportedError) as error:
-            raise InputError(f"the model does not take its sizes: {error}") from None
+            raise OtherSizesError(f"the model does not take its sizes: {error}") from None
         if other._structure != self._structure or any(y.formula for y in other.graph.results):
-            raise InputError("at its sizes, the model has other layers than at the first sample's.")
+            raise OtherSizesError("at its sizes, the model has other layers than at the first's.")
         return other
 
     @cached_property
@@ -110,7 +124,7 @@ class FloatNetwork:
     @cached_property
     def _builder(self) -> InputBuilder:
         """Along an axis that is not free, it resizes an image to the nominal size."""
-        free = {axis for axes in self.spec.varying.values() for axis in axes}
+        free = {axis for axes in self.spec.sample_dimensions.values() for axis in axes}
         inputs = []
         for info in self.spec.inputs:
             sizes = enumerate(zip(info.shape or self.shapes[info.name], self.shapes[info.name]))
@@ -120,7 +134,7 @@ class FloatNetwork:
 
     def feed(self, sample: Sample) -> dict[str, Array]:
         arrays = self._builder(sample)
-        groups = self.spec.varying.values()
+        groups = self.spec.sample_dimensions.values()
         sizes = [arrays[name].shape[axis] for (name, axis), *_ in groups]
         for name, shape in with_sizes(self.shapes, groups, sizes).items():
             if (x := arrays[name]).shape != shape or (not x.size and shape != self.shapes[name]):

@@ -15,7 +15,7 @@ from samebits.inputs.samples import Sample, Unreadable
 from samebits.ir import Array, Value
 from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.quantize.moments import Moments
-from samebits.tools.quantize.network import FloatNetwork
+from samebits.tools.quantize.network import FloatNetwork, OneSizeError, OtherSizesError
 from samebits.tools.quantize.programs import Shapes
 
 _DROPPED_BITS = 16  # of a float32, which leaves 128 bins for each power of two
@@ -148,6 +148,8 @@ class CalibrationTask:
                     parts = list(map(Statistics.of, trace.values(), with_totals))
                     network.outputs_in(trace)  # a check may follow the last float tensor
                 except InputError as error:
+                    if isinstance(error, OtherSizesError) and sample.is_image:
+                        raise OneSizeError("the model does not take every image's") from None
                     unreadable.append(Unreadable.of(sample, error))
                 else:
                     totals = added(totals, parts)

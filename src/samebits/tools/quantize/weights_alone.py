@@ -105,9 +105,10 @@ def quantize_weights(
             evaluated_model(source, "cpu", request.shapes, request.constants),
             evaluated_model(file, None, {}, {}),
         )
-        task = EvaluationTask(sides, request.preprocessing)
+        task = EvaluationTask(sides, request.preprocessing, request.shapes)
+        builder = task.builders([source.model, file.model])[0]
         with open_workers(request.jobs, request.scheduler) as workers:
-            (_, tally), unreadable = tallied(task, dataset, workers)
+            (_, tally), unreadable = tallied(task, builder, dataset, workers)
         errors = [OutputReport(name, x.sqnr, x.largest) for name, x in tally.deviations.items()]
         notices += dataset.notices
     report = QuantizationReport(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,7 +17,12 @@ from samebits.inputs.accepted import accepted
 from samebits.inputs.datasets import Data, open_data
 from samebits.inputs.files import random_inputs
 from samebits.inputs.images import Preprocessing
-from samebits.inputs.samples import InputBuilder, Unreadable
+from samebits.inputs.samples import (
+    InputBuilder,
+    Unreadable,
+    advising_image_size,
+    sharing_image_size,
+)
 from samebits.ir import Array, Shape, kind_of
 from samebits.runners import RunResult
 from samebits.tools.diagnose.capture.dumps.reading import read_inputs
@@ -71,13 +77,17 @@ class InputSource:
         self.frozen = checking.checked_constants(file, request.constants)
         self._file, self._kept = file, {*self.frozen, *(x.input for x in specs[0].feedback)}
         self._free = checking.unfrozen_inputs(file, request.shapes, self._kept)
-        self._builder = InputBuilder(file, self._free, request.preprocessing)
+        files = [spec.source.model for spec in specs[1:]]
+        sides = (file, self._free), *((x, x.inputs) for x in files)
+        builders = [InputBuilder(*side, request.preprocessing) for side in sides]
+        self._builder = sharing_image_size(builders, request.shapes)[0]
         self.dataset = None if request.data is None else open_data(request.data, file.input_names)
         self.unreadable: dict[int, Unreadable] = {}
         self.notes: list[str] = []
         dumped = next((spec for spec in specs if spec.dump), None)
         self.is_generated = request.inputs is None and dumped is None and self.dataset is None
         if self.dataset:
+            self._builder.warn_of_large_images(self.dataset.samples())
             if (first := next(self.data_inputs(), None)) is None:
                 raise min(self.unreadable.values()).no_sample_error()
             self.feed = dict(first.feed)
@@ -148,6 +158,9 @@ class InputSource:
             return feed
         mappings = input_mappings(model, self._model, shapes_of(feed), ())
         return map_inputs(mappings[0], feed) if mappings else {}
+
+    def advising_image_size(self) -> AbstractContextManager[None]:
+        return advising_image_size(self._builder, self.dataset.samples() if self.dataset else ())
 
     def data_inputs(self) -> Iterator[TestInput]:
         """Each sample of the data set that can be used. The others are added to `unreadable`."""

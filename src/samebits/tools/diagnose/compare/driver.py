@@ -116,10 +116,11 @@ def _compare(specs: Sequence[RunSpec], request: InputRequest, timeout: float) ->
     source = InputSource(specs, request)
     if source.guessed:
         _check_guess(specs[0], source, timeout)
-    if specs[1:]:
-        report = compare_two_sides(specs[0], specs[1], source, timeout)
-    else:
-        report = compare_all_runners(specs[0], source, timeout)
+    with source.advising_image_size():
+        if specs[1:]:
+            report = compare_two_sides(specs[0], specs[1], source, timeout)
+        else:
+            report = compare_all_runners(specs[0], source, timeout)
     kept = (
         f"{letter}'s output {x.output} was fed back to its input {x.input}, starting from zero."
         for letter, spec in zip("AB", specs)
