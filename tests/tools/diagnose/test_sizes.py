@@ -54,6 +54,15 @@ def test_a_size_at_which_the_original_fails_is_no_fault():
     assert report.verdict == "identical" and "A itself fails at x=2x64x8" in str(report)
 
 
+def test_a_size_that_gives_only_nan_is_not_called_sound():
+    body = """n = Shape <end = 1> (x) f = Cast <to = 1> (n) room = Sub(limit, f)
+        root = Sqrt(room) y = Mul(p, root)"""
+    a, b = (model(f"{body} {more}", limit=np.float32(1.5)) for more in ("", "z = Neg(y)"))
+    notes = " ".join(diff(a, b).notes)
+    assert "Nothing can be concluded at x=2x64x8" in notes
+    assert "No fault shows at x=1x32x8 either" in notes
+
+
 def test_a_file_with_fixed_sizes_gives_them_to_the_other():
     free = onnx_model("(float[N, 3, H, W] x) => (float[N, 3, H, W] y) { y = Abs(x) }")
     fixed = tflite_model(

@@ -20,6 +20,7 @@ from samebits.tools.diagnose.outputs.number_formats import NumberFormat
 from samebits.tools.diagnose.outputs.screening import Screening
 from samebits.tools.diagnose.report.diff_report import DiffReport
 from samebits.tools.diagnose.report.records import Finding
+from samebits.tools.diagnose.verdict.blind_outputs import blind_outputs
 
 _FIX = (
     "If the converter built the size that it traced into a constant, such as a reshape's, convert "
@@ -46,8 +47,15 @@ def with_other_sizes(report: DiffReport, first: Screening) -> DiffReport:
             screening = _screened(first, source)
         if screening is None:
             notes.append(f"A itself fails at {sizes}, so that size was not compared.")
-        elif _is_worse(screening, first) and (other := Investigation(screening).report()).faults:
+            continue
+        if not _is_worse(screening, first):
+            lacking = tuple(blind_outputs(screening.ordinary, None))
+        elif (other := Investigation(screening).report()).faults:
             return _with_sizes_named(other, changed, first)
+        else:
+            lacking = other.lacking
+        if lacking:
+            notes.append(f"Nothing can be concluded at {sizes}. {lacking[0]}")
         else:
             sound.append(sizes)
     if sound:
