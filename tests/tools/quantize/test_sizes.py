@@ -108,8 +108,10 @@ def test_images_are_resized_if_the_model_takes_only_some_sizes(tmp_path, jobs):
 
 def test_an_image_of_a_size_that_the_model_does_not_take_asks_for_a_shape(tmp_path):
     data = images(tmp_path, (9, 7), (8, 10))
+    (path := tmp_path / "a.onnx").write_bytes(EVEN_SIZES)
     for attempt in (
         lambda: evaluate(EVEN_SIZES, data),
+        lambda: diff(path, "@onnxruntime-plain", data=data),
         lambda: quantize(EVEN_SIZES, tmp_path / "q.onnx", data),
     ):
         with pytest.raises(SamebitsError, match="resize the images to one with --shape"):

@@ -159,6 +159,11 @@ class InputSource:
         mappings = input_mappings(model, self._model, shapes_of(feed), ())
         return map_inputs(mappings[0], feed) if mappings else {}
 
+    @property
+    def keeps_image_sizes(self) -> bool:
+        first = self.dataset.samples({0}) if self.dataset else ()
+        return any(map(self._builder.keeps_size_of, first))
+
     def advising_image_size(self) -> AbstractContextManager[None]:
         return advising_image_size(self._builder, self.dataset.samples() if self.dataset else ())
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from samebits.errors import CheckError
+from samebits.errors import BackendError, CheckError
 from samebits.inputs.accepted import check_given
 from samebits.inputs.samples import Unreadable
 from samebits.ir import Shape, kind_of
@@ -66,6 +66,9 @@ class DataScreening:
             runs = part.run(chunk)
             if part.failures and len(valid := self._accepted(sides, chunk)) < len(chunk):
                 runs = part.run(chunk := valid)
+            if len(part.failures) == 2 and source.keeps_image_sizes:  # so the sides agree
+                reason = part.failures[sides.a].message
+                raise BackendError(f"neither side can run {chunk[0].name}: {reason}")
             if part.failures:
                 self.test_inputs = chunk
                 return
