@@ -12,8 +12,8 @@ from benchmarks.chart import chart
 from benchmarks.models import HEADLINE, SETS, corpus_models, model_path, prepared
 from benchmarks.tables import Table, first_line
 from samebits import SamebitsError
-from samebits.cli.display import duration
 from samebits.tools.bench.driver import bench
+from samebits.tools.reports import duration
 
 SUFFIXES = ".onnx", ".tflite"
 

@@ -17,7 +17,7 @@ import numpy as np
 import samebits
 from benchmarks.models import HEADLINE, model_path, prepared
 from benchmarks.tables import Table
-from samebits.cli.display import duration
+from samebits.tools.reports import duration
 
 LARGE_BYTES = 1_000_000
 TIMED = """

@@ -15,11 +15,11 @@ from samebits.backends.cpu import CpuExecutable
 from samebits.backends.executable import Recipe
 from samebits.backends.gpu import GpuExecutable
 from samebits.backends.opencl import USUAL, chosen_device
-from samebits.cli.display import duration
 from samebits.ir import Array, DType
 from samebits.ir.floats import CONTRACTS, DEFAULT, PORTABLE, portable_floats
 from samebits.numerics.hashing import canonical_bytes
 from samebits.tools.bench.timing import interleaved_medians
+from samebits.tools.reports import duration
 from tests.support.corpus import SHARED
 from tests.support.random_graphs import RandomGraph
 

@@ -14,9 +14,9 @@ from onnx import helper, numpy_helper, shape_inference
 
 from benchmarks.tables import Table
 from samebits import Session
-from samebits.cli.display import duration
 from samebits.runners.onnxruntime import OnnxRuntime
 from samebits.tools.bench.timing import interleaved_medians
+from samebits.tools.reports import duration
 
 IMAGE, PHOTO, TOKENS, LOGITS = (1, 64, 56, 56), (1, 3, 224, 224), (4, 128, 384), (8, 32000)
 AXES = [(IMAGE, 1), (IMAGE, 2), (TOKENS, 0), (TOKENS, 2), (LOGITS, 1), ((20000, 10), 1)]

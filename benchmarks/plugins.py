@@ -22,12 +22,12 @@ from benchmarks.models import corpus_models, model_path, prepared
 from benchmarks.tables import Table, first_line
 from samebits import SamebitsError, Session
 from samebits.backends.native import chosen_isa
-from samebits.cli.display import duration
 from samebits.ir import Array
 from samebits.loader import Source
 from samebits.tools.bench.timing import interleaved_medians
 from samebits.tools.compile.platforms import platform_named
 from samebits.tools.compile.requests import requested_models
+from samebits.tools.reports import duration
 from tests.support.plugins import as_bytes, interpreter, library_of, provider_options
 
 RUNS = 3  # that are compared, so that state counts

@@ -14,8 +14,8 @@ import numpy as np
 from benchmarks.models import HEADLINE, model_path, prepared
 from benchmarks.tables import Table
 from samebits import Session
-from samebits.cli.display import duration
 from samebits.tools.bench.timing import interleaved_medians
+from samebits.tools.reports import duration
 
 SESSIONS = """
 import sys

@@ -19,8 +19,8 @@ import onnxruntime
 
 from benchmarks.tables import Table
 from samebits import Session
-from samebits.cli.display import duration
 from samebits.tools.bench.timing import interleaved_medians
+from samebits.tools.reports import duration
 from tests.support.corpus import SHARED
 
 RANDOM = np.random.default_rng(0)

@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks.models import model_path, prepared
 from benchmarks.tables import Table
-from samebits.cli.display import duration
 from samebits.ir.floats import CONTRACTS, PORTABLE
+from samebits.tools.reports import duration
 
 MODELS = ["mobilenet_v2_224_float", "mobilenet_v2_224_qdq_int8"]
 

@@ -78,6 +78,7 @@ def test_a_function_takes_the_options_of_its_command(name):
 def test_a_function_returns_a_public_report(name):
     report = getattr(package, signature_of(name).return_annotation)
     assert report.__name__ in package.__all__ and callable(report.to_json)
+    assert report.__str__ is not object.__str__
 
 
 def test_an_option_is_spelled_and_explained_in_one_way():
@@ -144,10 +145,28 @@ def test_the_help_lists_every_runner_and_platform():
     ],
     ids=lambda x: x.split()[0] if isinstance(x, str) else "",
 )
-def test_a_report_has_the_json_that_its_command_prints(line, call):
+def test_a_report_has_the_json_and_the_text_that_its_command_prints(line, call):
     done = samebits(*line.split(), "--json")
     assert done.status == 0, done.stderr
-    assert call().to_json() == done.json
+    report = call()
+    assert report.to_json() == done.json
+    assert f"{report}\n" == samebits(*line.split()).stdout
+
+
+def test_bench_prints_its_report(monkeypatch):
+    report = package.bench("layer.onnx", backend="reference", seconds=0)
+    monkeypatch.setattr(package, "bench", lambda *_, **__: report)  # no two timings are equal
+    assert f"{report}\n" == samebits("bench", "layer.onnx").stdout
+    assert "samebits (reference)" in str(report)
+
+
+@pytest.mark.parametrize("function", ["inspect", "evaluate", "check"])
+def test_a_reports_text_spells_out_control_characters(function, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    path = Path("layer.onnx").rename("[red]\x1b[2J.onnx")
+    arguments = [f"{path}@reference", "rows.npy"] if function == "evaluate" else [path]
+    text = str(getattr(package, function)(*arguments))
+    assert r"[red]\x1b[2J.onnx" in text and "\x1b" not in text
 
 
 def test_bench_and_compile_take_a_model_in_memory():

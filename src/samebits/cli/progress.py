@@ -14,6 +14,7 @@ from rich.text import Text
 
 from samebits.cli import display
 from samebits.progress import reporting_progress
+from samebits.tools.reports import printable
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -81,7 +82,7 @@ class ProgressLines:
                 break
             is_counted = line.total > 1
             grid.add_row(
-                Text("  " * depth + display.printable(line.activity), no_wrap=True),
+                Text("  " * depth + printable(line.activity), no_wrap=True),
                 Text(f"{now - line.began:.0f} s", "dim", justify="right"),
                 ProgressBar(line.total, line.done, _BAR_WIDTH) if is_counted else "",
                 Text(f"{line.done}/{line.total}" * is_counted),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ from samebits.numerics.hashing import tensor_hash
 from samebits.progress import Progress
 from samebits.tools.first_run import first_run
 from samebits.tools.public import public_function
-from samebits.tools.reports import json_object
+from samebits.tools.reports import Block, Report, Table, json_object
 
 if TYPE_CHECKING:
     from samebits.session.plan import Fallback
@@ -52,7 +52,7 @@ class OutputSummary:
 
 
 @dataclass(frozen=True)
-class RunReport:
+class RunReport(Report):
     """The result of `samebits.run`. `arrays` are the outputs themselves, by name."""
 
     backend: str
@@ -71,6 +71,24 @@ class RunReport:
             outputs=[x.to_json() for x in self.outputs],
             fallback=self.fallbacks,
         )
+
+    def lines(self) -> Iterator[Block]:
+        yield Table(
+            ["output", "type", ">min", ">max", ">mean", "hash"],
+            (
+                [
+                    y.info.name,
+                    f"{y.info.dtype.name}{list(y.info.shape or ())}",
+                    *(f"{figure:.6g}" for figure in (y.min, y.max, y.mean)),
+                    y.hash,
+                ]
+                for y in self.outputs
+            ),
+        )
+        for top in (y.top for y in self.outputs if y.top):
+            yield ""
+            rows = ([x.index, f"{x.score:.4g}", x.label] for x in top)
+            yield Table([">class", ">score", "label"], rows)
 
 
 @public_function("running")

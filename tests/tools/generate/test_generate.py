@@ -91,6 +91,7 @@ def test_the_text_cannot_command_the_terminal(genai):
     controls = {chr(code) for code in range(32)} - {"\n", "\t"}
     assert controls & set(text) and not controls & set(done.stdout)
     assert {x for x in text if x.isprintable()} <= set(done.stdout) and "logits" in done.stderr
+    assert f"{generate(genai, '', raw=True, temperature=99, seed=1)}\n" == done.stdout
 
 
 def test_any_of_the_end_tokens_ends_the_text(folder):

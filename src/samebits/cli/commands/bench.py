@@ -1,7 +1,6 @@
 from __future__ import annotations
 
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
@@ -10,11 +9,6 @@ from samebits.cli import display, options
 from samebits.cli.groups import InputOptions, with_option_groups
 from samebits.cli.parsing import parse_state
 from samebits.loader import Source
-
-if TYPE_CHECKING:
-    from samebits.tools.bench.report import BenchmarkReport
-
-_NAME_WIDTH = 40
 
 
 @with_option_groups
@@ -44,42 +38,4 @@ def bench(
         vs=vs,
         seconds=seconds,
     )
-    if json:
-        display.print_json(report.to_json())
-    else:
-        _show(report)
-
-
-def _show(report: BenchmarkReport) -> None:
-    if report.kernels:
-        detail = "candidate" if report.gpu else ">of limit"
-        display.table(
-            [">time", ">share", detail, "operators", "result", "source"],
-            (
-                [
-                    display.duration(kernel.seconds),
-                    f"{kernel.share:.1%}",
-                    (kernel.candidate or "")
-                    if kernel.of_limit is None
-                    else f"{kernel.of_limit:.0%}",
-                    kernel.operators[:_NAME_WIDTH],
-                    kernel.result,
-                    "".join(kernel.sources[:1])[:_NAME_WIDTH],
-                ]
-                for kernel in report.kernels
-            ),
-        )
-        display.say()
-    if report.gpu:
-        times = (x for x in asdict(report.gpu).items() if x[1] or x[0] != "cpu")
-        display.say(", ".join(f"{name} {display.duration(seconds)}" for name, seconds in times))
-    rows = [
-        [f"samebits ({report.isa or report.backend})", display.duration(report.seconds), "", ""]
-    ]
-    for peer in report.peers:
-        timed = [display.duration(peer.seconds), f"{peer.ratio:.2f}×"] if peer.seconds else ["", ""]
-        rows.append([peer.name, *timed, peer.failure or f"outputs within {peer.error:.2%}"])
-    display.table(
-        [display.counted(report.threads, "thread"), ">median", ">ratio" * bool(report.peers), ""],
-        rows,
-    )
+    display.result(report, json)

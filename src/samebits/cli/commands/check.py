@@ -39,9 +39,6 @@ def check(
         constants=fixed.constants,
         signature=signature,
     )
-    if json:
-        display.print_json(report.to_json())
-    else:
-        display.report(report.lines(), "bold red" if report.remaining else "bold green")
+    display.result(report, json)
     if report.remaining:
         raise Exit(1)

@@ -11,6 +11,7 @@ from typer import Exit
 from samebits.cli import display, options
 from samebits.files import write_into
 from samebits.progress import activity
+from samebits.tools.reports import duration
 
 if TYPE_CHECKING:
     from samebits.cli.demo.story import Answer, Story
@@ -67,10 +68,8 @@ def _tell(story: Story) -> dict[str, str]:
 
     display.say("\n5. and here is its speed on one thread of this machine.\n", "bold")
     speed = story.speed()
-    peers = [
-        [p.name, display.duration(p.seconds), f"{p.ratio:.1f}×"] for p in speed.peers if p.seconds
-    ]
-    ours = [f"samebits, {speed.isa}", display.duration(speed.seconds), ""]
+    peers = [[p.name, duration(p.seconds), f"{p.ratio:.1f}×"] for p in speed.peers if p.seconds]
+    ours = [f"samebits, {speed.isa}", duration(speed.seconds), ""]
     display.table(["runtime", ">median", ">ratio"], [ours, *peers])
     return hashes
 

@@ -11,13 +11,6 @@ from samebits.cli import display, options
 from samebits.cli.groups import InputOptions, with_option_groups
 from samebits.files import check_not_an_input
 
-_COLOURS = {
-    "identical": "bold green",
-    "rounding": "bold yellow",
-    "inconclusive": "bold magenta",
-    "diverged": "bold red",
-}
-
 
 @dataclass(frozen=True)
 class DiffInputOptions(InputOptions):
@@ -87,7 +80,7 @@ def diff(
     arithmetic = [f"--{name}={x}" for name, x in (("numerics", numerics), ("floats", floats)) if x]
     report = report.from_command(context.obj.arguments, for_model, for_inputs, arithmetic)
     if not json:  # first, so that a file that cannot be written does not cost the answer
-        display.report(report.lines(layers), _COLOURS[report.verdict])
+        display.show(report.lines(layers))
     if html:
         report.write_html(html)
         display.note(f"wrote {html}")

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,8 +8,8 @@ from typer import Argument, Context, Option
 
 from samebits.cli import display, options
 from samebits.tools.generate import Generation, driver
+from samebits.tools.reports import counted, duration
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # these could command the terminal
 _STOPS = {"end": "", "max_tokens": ", stopped by --max-tokens", "context": ", filling the context"}
 
 
@@ -43,7 +42,7 @@ def generate(
 
     def show(piece: str) -> None:
         context.obj.progress.hide()
-        sys.stdout.write(_CONTROL.sub(lambda match: display.printable(match[0]), piece))
+        sys.stdout.write(driver.shown(piece))
 
     result = driver.generate(
         model,
@@ -67,8 +66,8 @@ def generate(
 
 
 def _summary(result: Generation) -> str:
-    count = display.counted(len(result.tokens), "token") + _STOPS[result.stop]
-    times = f"the first after {display.duration(result.first_token_seconds)}"
+    count = counted(len(result.tokens), "token") + _STOPS[result.stop]
+    times = f"the first after {duration(result.first_token_seconds)}"
     if result.tokens_per_second:
         times += f", then {result.tokens_per_second:.1f} a second"
     where = f" with {result.isa}" if result.isa else ""

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -34,11 +33,4 @@ def instrument(
         constants=fixed.constants,
         signature=signature,
     )
-    if json:
-        display.print_json(report.to_json())
-        return
-    display.say(f"Wrote {output}, with {display.counted(len(report.added), 'more output')}.")
-    for position, name in enumerate(report.added, report.first):
-        display.say(f"  output {position}: {name}")
-    display.say("\nRun it on the device, save its inputs and outputs in a folder, and then:")
-    display.say(f"  samebits diff {shlex.quote(f'{output}@dump:FOLDER')}")
+    display.result(report, json)

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
@@ -11,9 +11,6 @@ from samebits.cli.groups import InputOptions, with_option_groups
 from samebits.cli.parsing import parse_state
 from samebits.files import check_not_an_input
 from samebits.loader import Source
-
-if TYPE_CHECKING:
-    from samebits.tools.run import RunReport
 
 
 @with_option_groups
@@ -55,26 +52,4 @@ def run(
         labels=labels or (),
     )
     display.remarks(warnings=report.warnings)
-    if json:
-        display.print_json(report.to_json())
-    else:
-        _show(report)
-
-
-def _show(report: RunReport) -> None:
-    display.table(
-        ["output", "type", ">min", ">max", ">mean", "hash"],
-        (
-            [
-                y.info.name,
-                f"{y.info.dtype.name}{list(y.info.shape or ())}",
-                *(f"{figure:.6g}" for figure in (y.min, y.max, y.mean)),
-                y.hash,
-            ]
-            for y in report.outputs
-        ),
-    )
-    for top in (y.top for y in report.outputs if y.top):
-        display.say()
-        rows = ([x.index, f"{x.score:.4g}", x.label] for x in top)
-        display.table([">class", ">score", "label"], rows)
+    display.result(report, json)

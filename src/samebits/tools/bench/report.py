@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from samebits.backends.gpu import GpuTimes
-from samebits.tools.reports import json_object
+from samebits.tools.reports import Block, Report, Table, counted, duration, json_object
+
+_NAME_WIDTH = 40
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class PeerTime:
 
 
 @dataclass(frozen=True)
-class BenchmarkReport:
+class BenchmarkReport(Report):
     """The result of `samebits.bench`. `seconds` is the time of one run in samebits."""
 
     backend: str
@@ -53,3 +56,35 @@ class BenchmarkReport:
 
     def to_json(self) -> dict[str, Any]:
         return json_object(self)
+
+    def lines(self) -> Iterator[Block]:
+        if self.kernels:
+            detail = "candidate" if self.gpu else ">of limit"
+            yield Table(
+                [">time", ">share", detail, "operators", "result", "source"],
+                (
+                    [
+                        duration(kernel.seconds),
+                        f"{kernel.share:.1%}",
+                        (kernel.candidate or "")
+                        if kernel.of_limit is None
+                        else f"{kernel.of_limit:.0%}",
+                        kernel.operators[:_NAME_WIDTH],
+                        kernel.result,
+                        "".join(kernel.sources[:1])[:_NAME_WIDTH],
+                    ]
+                    for kernel in self.kernels
+                ),
+            )
+            yield ""
+        if self.gpu:
+            times = (x for x in asdict(self.gpu).items() if x[1] or x[0] != "cpu")
+            yield ", ".join(f"{name} {duration(seconds)}" for name, seconds in times)
+        rows = [[f"samebits ({self.isa or self.backend})", duration(self.seconds), "", ""]]
+        for peer in self.peers:
+            timed = [duration(peer.seconds), f"{peer.ratio:.2f}×"] if peer.seconds else ["", ""]
+            rows.append([peer.name, *timed, peer.failure or f"outputs within {peer.error:.2%}"])
+        yield Table(
+            [counted(self.threads, "thread"), ">median", ">ratio" * bool(self.peers), ""],
+            rows,
+        )

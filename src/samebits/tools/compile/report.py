@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from samebits.ir import TensorInfo
 from samebits.tools.compile.binaries import Footprint
 from samebits.tools.compile.models import LibraryModel
-from samebits.tools.reports import json_object
+from samebits.tools.reports import Block, Report, counted, json_object, size
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,26 @@ class CompiledModel:
         keys += [] if self.ranges is None else ["ranges", "programs"]
         return json_object({key: getattr(self, key) for key in keys})
 
+    def lines(self) -> Iterator[Block]:
+        yield f"{self.name}: arena {size(self.arena)}", "heading"
+        types = iter(self.types)
+        for side, tensors in (("input", self.inputs), ("output", self.outputs)):
+            for index, info in enumerate(tensors):
+                yield f"  {side} {index}: {info.name}, {next(types)}"
+        inputs = {x.name for x in self.inputs}
+        for free in self.ranges or ():
+            axes = [f"{name} axis {axis}" for name, axis in free.axes if name in inputs]
+            if len(axes) > 1:
+                yield f"  one size: {', '.join(axes)}"
+            elif not axes:
+                tensors_held = counted(len(free.axes), "tensor")
+                yield f"  state: {tensors_held} of up to {free.high} positions"
+        if self.refused:
+            yield f"  the model refuses some combinations, such as {self.refused}"
+
 
 @dataclass(frozen=True)
-class CompilationReport:
+class CompilationReport(Report):
     """The result of `samebits.compile`.
 
     Attributes:
@@ -91,3 +108,22 @@ class CompilationReport:
         models = [model.to_json() for model in self.models]
         contents = {"models": models, "weights": self.weights, "files": self.files}
         return json_object(library, contents, self.footprint)
+
+    def lines(self) -> Iterator[Block]:
+        for model in self.models:
+            yield from model.lines()
+        isas, folder = ", ".join(self.isas), self.path
+        yield f"\n{self.target} ({isas}), weights {size(self.weights)}"
+        for path, count in self.files.items():
+            if path.endswith((".so", ".dylib", ".dll", ".a", ".wasm")):
+                yield f"  {folder / path}: {size(count)}"
+        yield f"  headers, sources, CMake files and an example are in {folder}"
+        if self.plugin_for:
+            yield f"  the shared library also plugs into {' and '.join(self.plugin_for)}"
+        if "AndroidManifest.xml" in self.files:
+            yield f"  to reach the GPU, an app needs the lines in {folder}/AndroidManifest.xml"
+        if footprint := self.footprint:
+            flash, ram, stack = map(size, (footprint.flash, footprint.ram, footprint.stack))
+            yield (
+                f"flash {flash}, RAM {ram} with {stack} of stack, for all of the example firmware"
+            )

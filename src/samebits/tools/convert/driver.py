@@ -181,6 +181,7 @@ def convert_in_memory(
         notices=tuple(dict.fromkeys(notices)),
         verification=exported.verification,
         state=exported.state,
+        on_random_data=inputs is None,
     )
     return report, exported.content
 

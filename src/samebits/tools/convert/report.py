@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -16,11 +16,12 @@ from samebits.formats.writing.state import StatePair
 from samebits.ir import Array, Graph, TensorInfo, kind_of
 from samebits.numerics.agreement import coarseness, magnitudes
 from samebits.passes.approximations import Approximation
-from samebits.tools.reports import json_object
+from samebits.tools.reports import Block, Report, counted, interface_table, json_object, size
 
 FLOAT32_FACTOR = 1e-4
 FLOAT16_FACTOR = 1e-2
 _FLOAT_FLOOR = 1e-6
+_LISTED = 8  # of a long list, the text shows this many and --json all
 
 
 def float_factor(graph: Graph) -> float:
@@ -142,6 +143,16 @@ class Verification:
     def passed(self) -> bool:
         return self.failure is None
 
+    @property
+    def largest_differences(self) -> str:
+        steps, floats = (
+            max((c.error for c in self.comparisons if c.unit == unit), default=0)
+            for unit in ("steps", "absolute")
+        )
+        parts = [counted(steps, "step")] * bool(steps) + [f"{floats:.2g}"] * bool(floats)
+        tensors = counted(len({c.tensor for c in self.comparisons}), "tensor")
+        return f"Largest difference in {tensors}: {', and in floats '.join(parts) or 'none'}."
+
 
 def first_failure(verifications: Sequence[Verification]) -> Verification:
     """The first that failed, or the first of all if none did."""
@@ -149,7 +160,7 @@ def first_failure(verifications: Sequence[Verification]) -> Verification:
 
 
 @dataclass(frozen=True)
-class ConversionReport:
+class ConversionReport(Report):
     """The result of `samebits.convert`.
 
     Attributes:
@@ -158,6 +169,7 @@ class ConversionReport:
         approximations: each place where the format could not keep the source's arithmetic.
         float_parts: in a quantised model, the source nodes that stay in float.
         state: the inputs and outputs that hold the model's state, if the format has no variables.
+        on_random_data: whether it was verified without the caller's inputs.
     """
 
     path: Path
@@ -171,6 +183,7 @@ class ConversionReport:
     notices: tuple[str, ...]
     verification: Verification
     state: tuple[StatePair, ...] = ()
+    on_random_data: bool = False
 
     def to_json(self) -> dict[str, Any]:
         checked = self.verification
@@ -199,6 +212,44 @@ class ConversionReport:
                 "comparisons": [json_object(x, agrees=x.agrees) for x in checked.comparisons],
             },
         )
+
+    def lines(self) -> Iterator[Block]:
+        yield interface_table(self.inputs, self.outputs)
+        yield ""
+        yield "Operators: " + ", ".join(f"{n} {name}" for name, n in self.operators.items())
+        if self.float_parts:
+            yield "Left in float: " + _some(list(map(repr, self.float_parts)), ", ")
+        lines = [
+            (f"at {a.sources[0]!r}: " if a.sources else "")
+            + a.description
+            + (f" (up to {counted(a.steps, 'step')})" if a.steps else "")
+            for a in self.approximations
+        ]
+        if lines:
+            yield "Not exact:\n  " + _some(lines, "\n  ")
+        yield ""
+        checked = self.verification
+        if checked.passed:
+            yield f"Verified: {checked.method}.", "passed"
+            yield f"  {checked.largest_differences}"
+            for c in [c for c in checked.comparisons if c.source_error is not None][:_LISTED]:
+                yield (
+                    f"  {c.tensor!r} is {c.error:.2g} from a float64 evaluation in the file, "
+                    f"and {c.source_error:.2g} in the source."
+                )
+        else:
+            yield f"Verification failed: {checked.failure}.", "bad"
+            if checked.problem and self.on_random_data:
+                yield "If the model refuses random data, pass real inputs with --input."
+        if self.written:
+            yield f"Wrote {self.path} ({size(self.size)})."
+        else:
+            yield "Nothing was written. --keep-failed keeps the file, for `samebits diff`."
+
+
+def _some(items: list[str], separator: str) -> str:
+    more = [f"and {len(items) - _LISTED} more"] if items[_LISTED:] else []
+    return separator.join(items[:_LISTED] + more)
 
 
 class VerificationError(SamebitsError):

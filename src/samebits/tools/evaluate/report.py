@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from samebits.inputs.samples import Unreadable
-from samebits.tools.reports import json_object
+from samebits.tools.reports import Block, Report, Table, json_object, sample_count
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class ModelResult:
 
 
 @dataclass(frozen=True)
-class EvaluationReport:
+class EvaluationReport(Report):
     """The result of `samebits.evaluate`. `samples` does not count the `unreadable` ones.
 
     `classes` lists the subfolders by number, where nothing but their sorted order numbered them.
@@ -104,3 +104,41 @@ class EvaluationReport:
             unreadable=self.unreadable,
             notices=self.notices,
         )
+
+    def lines(self) -> Iterator[Block]:
+        def row(x: ModelResult) -> dict[str, str]:
+            cells = {
+                "model": x.model,
+                "runner": x.runner,
+                ">correct": _share(x.correct, x.labelled),
+            }
+            cells[">with NaN"] = _share(x.with_nan or None, self.samples)
+            if agreement := x.agreement:
+                cells[">identical"] = _share(agreement.identical, self.samples)
+                cells[">different"] = str(agreement.different)
+                cells[">top-1 flips"] = _share(agreement.flips, self.samples)
+                cells[">largest difference"] = f"{agreement.largest_difference:.3g}"
+                cells[">least SQNR"] = f"{min(agreement.sqnr.values()):.1f} dB"
+            return cells
+
+        yield f"{sample_count(self.samples, self.unreadable)}."
+        if 0 < (labelled := max(x.labelled for x in self.results)) < self.samples:
+            yield f"{labelled} of them have a label."
+        rows = list(map(row, self.results))
+        headings = [key for key in rows[-1] if any(cells.get(key) for cells in rows)]
+        yield Table(headings, ([cells.get(key, "") for key in headings] for cells in rows))
+        if len(rows) == 1 and not labelled:
+            yield "There is no class to check. Add labels, or a second model to compare with."
+        for result in self.results:
+            if result.agreement and result.agreement.worst:
+                yield ""
+                yield f"The worst samples for {result.name}:", "heading"
+                for x in result.agreement.worst:
+                    flipped = ", and another class" if x.flipped else ""
+                    yield f"  {x.name}: {x.largest_difference:.3g} apart{flipped}"
+                    if command := self.diff_command(result, x):
+                        yield f"    {command}", "aside"
+
+
+def _share(count: int | None, total: int) -> str:
+    return "" if count is None else f"{count} ({count / total:.1%})"

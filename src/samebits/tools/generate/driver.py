@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -21,9 +22,15 @@ from samebits.tools.generate.language_model import LanguageModel
 from samebits.tools.generate.sampling import Sampler
 from samebits.tools.generate.tokenizer import TextStream
 from samebits.tools.public import public_function
-from samebits.tools.reports import json_object
+from samebits.tools.reports import json_object, printable
 
 MAX_TOKENS = 256
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # these could command the terminal
+
+
+def shown(text: str) -> str:
+    """Unlike `printable`, this keeps tabs and the joiners that some scripts need."""
+    return _CONTROL.sub(lambda match: printable(match[0]), text)
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,9 @@ class Generation:
 
     def to_json(self) -> dict[str, Any]:
         return json_object(self)
+
+    def __str__(self) -> str:
+        return shown(self.text)
 
 
 @public_function("generating")

@@ -15,7 +15,7 @@ from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.operators.plain import multiply_adds
 from samebits.codegen.program import build_program
 from samebits.errors import InputError, UnsupportedError
-from samebits.formats.model import Model
+from samebits.formats.model import Model, name_of
 from samebits.formats.refusals import NeedsSessionError
 from samebits.formats.tosa.export import export_module
 from samebits.formats.tosa.reader import TosaModel
@@ -64,6 +64,7 @@ def inspect(
     pairs = state_pairs(file, state or {}, frozen)
     held = {x.name: y.name for x, y in pairs}
     report = InspectionReport(
+        name_of(source.path),
         file.format,
         source.profile.name,
         source.floats,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 from samebits.errors import SamebitsError
 from samebits.inputs.samples import Unreadable
 from samebits.ir import Quantization, TensorInfo
-from samebits.tools.reports import json_object
+from samebits.runners import RUNNERS
+from samebits.tools.reports import Block, Report, Table, json_object, sample_count, size
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class OutputReport:
 
 
 @dataclass(frozen=True)
-class QuantizationReport:
+class QuantizationReport(Report):
     """The result of `samebits.quantize`.
 
     Attributes:
@@ -113,6 +115,68 @@ class QuantizationReport:
             written=self.failure is None,
             failure=self.failure,
         )
+
+    def lines(self) -> Iterator[Block]:
+        table, summary = self._weights_table() if self.weights else self._layers_table()
+        yield table
+        yield ""
+        if self.errors:
+            samples = sample_count(self.samples, self.unreadable)
+            if self.judged:
+                which = "held out" if self.held_out else "that it was fitted to,"
+                samples = f"{self.judged} {which} of {samples}"
+            yield f"The file in {RUNNERS[self.runner].title}, on {samples}:"
+            yield Table(
+                ["output", "type", ">SQNR", ">largest error"],
+                (
+                    [x.name, info, _decibels(x.sqnr), f"{x.largest_error:.3g}"]
+                    for x, info in zip(self.errors, self.outputs)
+                ),
+            )
+            yield ""
+        if self.failure:
+            yield f"Nothing was written: {self.failure}", "bad"
+            return
+        yield f"Wrote {self.path} ({size(self.size)}), with {summary} in integers."
+        if self.layers:
+            yield (
+                f"It has {self.size / self.source_size:.0%} of the source's size, and does "
+                f"{self.integer_share:.0%} of the multiply-adds in integers."
+            )
+        if self.integer_sqnr is not None:
+            yield (
+                f"Sensitive layers stay in float, since int8 gave {_decibels(self.integer_sqnr)}. "
+                "For hardware without floats, pass --activations int8."
+            )
+        if not self.errors:
+            yield "Its outputs were not measured. `samebits eval` compares it with its source."
+
+    def _weights_table(self) -> tuple[Table, str]:
+        rows = ([x.name, f"{x.count:,}", _decibels(x.sqnr), x.form] for x in self.weights)
+        table = Table(["weights", ">count", ">SQNR", "stored as"], rows)
+        return table, f"{sum(x.count for x in self.weights if x.sqnr is not None):,} weights"
+
+    def _layers_table(self) -> tuple[Table, str]:
+        probed = any(x.sensitivity is not None for x in self.layers)
+        table = Table(
+            ["layer", "operator", ">SQNR", *[">alone"] * probed, "result"],
+            (
+                [
+                    x.name,
+                    x.operator,
+                    _decibels(x.sqnr),
+                    *[_decibels(x.sensitivity)] * probed,
+                    x.quantization or f"float{', int8 weights' * x.int8_weights}: {x.reason}",
+                ]
+                for x in self.layers
+            ),
+        )
+        integer = sum(x.quantization is not None for x in self.layers)
+        return table, f"{integer} of {len(self.layers)} layers"
+
+
+def _decibels(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.1f} dB"
 
 
 class AccuracyError(SamebitsError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,11 @@ from samebits.tools.diagnose.capture.sizes import SizedModel
 from samebits.tools.diagnose.capture.spread import capturable, spread
 from samebits.tools.diagnose.graph.network import EditableNetwork
 from samebits.tools.public import public_function
-from samebits.tools.reports import json_object
+from samebits.tools.reports import Block, Report, counted, json_object
 
 
 @dataclass(frozen=True)
-class InstrumentationReport:
+class InstrumentationReport(Report):
     """The tensors that were `added` to the outputs of the file at `path`, from position `first`."""
 
     path: Path
@@ -34,6 +34,13 @@ class InstrumentationReport:
 
     def to_json(self) -> dict[str, Any]:
         return json_object(written=self.path, added=self.added)
+
+    def lines(self) -> Iterator[Block]:
+        yield f"Wrote {self.path}, with {counted(len(self.added), 'more output')}."
+        for position, name in enumerate(self.added, self.first):
+            yield f"  output {position}: {name}"
+        yield "\nRun it on the device, save its inputs and outputs in a folder, and then:"
+        yield f"  samebits diff {shlex.quote(f'{self.path}@dump:FOLDER')}"
 
 
 @public_function("instrumenting")

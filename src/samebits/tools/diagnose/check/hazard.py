@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from samebits.tools.diagnose.report.text import Line, note_lines, row_lines, some_of
-from samebits.tools.reports import json_object
+from samebits.tools.diagnose.report.text import note_lines, row_lines, some_of
+from samebits.tools.reports import Line, Report, Style, json_object
 
 TFLITE = ("litert", "litert-opt", "litert-ref", "micro")
 
@@ -33,7 +33,7 @@ class Hazard:
 
 
 @dataclass(frozen=True)
-class CheckReport:
+class CheckReport(Report):
     """`hazards` are those of the model as it was given. `repaired` were removed in the copy."""
 
     model: str
@@ -52,7 +52,8 @@ class CheckReport:
 
     def lines(self) -> Iterator[Line]:
         count, target = len(self.hazards), f" for {self.runner}" if self.runner else ""
-        yield f"{count or 'No'} hazard{'s' * (count != 1)}{target} in {self.model}", "verdict"
+        style: Style = "bad" if self.remaining else "good"
+        yield f"{count or 'No'} hazard{'s' * (count != 1)}{target} in {self.model}", style
         groups: dict[tuple[str, str], list[Hazard]] = {}
         for hazard in self.hazards:
             groups.setdefault((hazard.cause, hazard.explanation), []).append(hazard)
@@ -65,6 +66,3 @@ class CheckReport:
         if self.written:
             yield f"\nWrote {self.written}, with {len(self.repaired)} repaired.", "text"
         yield from note_lines(self.notes)
-
-    def __str__(self) -> str:
-        return "\n".join(line for line, _ in self.lines())

@@ -16,8 +16,8 @@ from samebits.numerics.float_mode import ieee_mode
 from samebits.tools.diagnose.report import page, records
 from samebits.tools.diagnose.report.next_round import NextRound
 from samebits.tools.diagnose.report.records import Finding
-from samebits.tools.diagnose.report.text import Line, note_lines, row_lines, table_lines
-from samebits.tools.reports import json_object
+from samebits.tools.diagnose.report.text import note_lines, row_lines, table_lines
+from samebits.tools.reports import Line, Report, Style, json_object
 
 ReproWriter = Callable[[Path, Sequence[Path]], list[Path]]  # gets the folder, and files to protect
 
@@ -26,12 +26,18 @@ _MEANINGS = {
     "rounding": "the outputs differ, and only by rounding",
     "inconclusive": "no fault was seen, but there is too little evidence that there is none",
 }
+_STYLES: Mapping[str, Style] = {
+    "identical": "good",
+    "rounding": "caution",
+    "inconclusive": "unsure",
+    "diverged": "bad",
+}
 _LISTED_FAULTS = 5
 _LISTED_LAYERS = 3
 
 
 @dataclass(frozen=True)
-class DiffReport:
+class DiffReport(Report):
     """The answer of `samebits.diff`. `str(report)` is what the command prints.
 
     Attributes:
@@ -107,7 +113,7 @@ class DiffReport:
         return ", ".join(f"{package} {version}" for package, version in self.versions.items())
 
     def lines(self, all_layers: bool = False) -> Iterator[Line]:
-        yield f"{self.verdict.upper()}  {self.headline}", "verdict"
+        yield f"{self.verdict.upper()}  {self.headline}", _STYLES[self.verdict]
         if self.runners:
             yield from self._agreement()
         else:
@@ -173,9 +179,6 @@ class DiffReport:
             + f": {explanation}"
             for explanation, operators in groups.items()
         ]
-
-    def __str__(self) -> str:
-        return "\n".join(line for line, _ in self.lines())
 
 
 def merged(reports: Sequence[DiffReport]) -> DiffReport:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samebits.tools.diagnose.report.records import GraphTensor
-from samebits.tools.diagnose.report.text import visible
+from samebits.tools.reports import printable
 
 _WIDTH, _HEIGHT = 176, 50  # of a box
 _GAP_X, _GAP_Y = 16, 26
@@ -46,7 +46,7 @@ class Drawing:
 
 def _shortened(text: str) -> str:
     """Its start and its end, which is where a converter's long names differ."""
-    text = visible(text.replace("\n", " "))
+    text = printable(text.replace("\n", " "))
     is_wide = any(unicodedata.east_asian_width(c) in "WF" for c in text)
     room = _COLUMNS // 2 if is_wide else _COLUMNS
     return text if len(text) <= room else f"{text[: room // 4]}…{text[room // 4 + 1 - room :]}"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from samebits.tools.diagnose.report.text import Line
+from samebits.tools.reports import Line
 
 Purpose = Literal["narrow", "confirm", "rule out"]
 

@@ -11,7 +11,8 @@ import jinja2
 
 from samebits.tools.diagnose.report.drawing import drawing
 from samebits.tools.diagnose.report.records import ErrorStats, LayerError
-from samebits.tools.diagnose.report.text import percent, visible
+from samebits.tools.diagnose.report.text import percent
+from samebits.tools.reports import printable
 
 WIDTH, HEIGHT = 860, 200
 _DECADES = 5  # the chart's axis runs from 10^-5 of a tensor's range to 10 times that range
@@ -47,7 +48,7 @@ def _channel_bars(errors: Sequence[float], height: float) -> list[Bar]:
 
 
 def _visible(text: object) -> object:
-    return visible(text) if type(text) is str else text
+    return printable(text) if type(text) is str else text
 
 
 def render(report: object, layers: Sequence[LayerError]) -> str:

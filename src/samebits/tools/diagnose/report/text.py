@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from samebits.ir import kind_of
+from samebits.tools.reports import Line
 
-Line = tuple[str, Literal["verdict", "heading", "text", "aside"]]
 _LISTED_NAMES, _LISTED_NUMBERS = 6, 4
 
 
 def percent(share: float) -> str:
     return f"{100 * share:.0f}%" if share >= 0.095 else f"{100 * share:.2g}%"
-
-
-def visible(text: str) -> str:
-    """Control characters, which could reorder or hide what a name says, are spelled out."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def row_lines(rows: Mapping[str, str | None]) -> Iterator[Line]:
