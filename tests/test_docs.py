@@ -118,6 +118,13 @@ def test_links(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), (name, anchor)
 
 
+def test_the_source_that_the_architecture_page_names_exists():
+    source = ROOT / "src/samebits"
+    paths = re.findall(r"`(\w+)(/[\w/.]+|\.py)`", (ROOT / "docs/architecture.md").read_text())
+    ours = [top + rest for top, rest in paths if rest == ".py" or (source / top).is_dir()]
+    assert ours and [path for path in ours if not (source / path).exists()] == []
+
+
 def test_every_page_is_listed_in_the_readme():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
