@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from samebits.tools.reports import PIPE_WIDTH, Block, Report, Table, as_json, printable
+from samebits.tools.reports import PIPE_WIDTH, Block, Report, TextTable, as_json, printable
 
 if TYPE_CHECKING:
     from samebits.inputs.samples import Unreadable
@@ -41,12 +41,12 @@ def note(text: object) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    show([Table(headings, rows)])
+    show([TextTable(headings, rows)])
 
 
 def show(blocks: Iterable[Block]) -> None:
     for block in blocks:
-        if isinstance(block, Table):
+        if isinstance(block, TextTable):
             console().print(block)
         elif isinstance(block, str):
             say(block)

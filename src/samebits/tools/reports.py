@@ -17,7 +17,7 @@ from samebits.ir import TensorInfo
 PIPE_WIDTH = 1000  # a pipe or a string has no edge to wrap at
 
 
-class Table:
+class TextTable:
     """A heading that starts with `>` aligns its column to the right. Narrow columns fold."""
 
     def __init__(self, headings: Sequence[str], rows: Iterable[Sequence[object]]):
@@ -26,7 +26,7 @@ class Table:
     def __rich__(self) -> object:
         from rich import table, text
 
-        grid = table.Table(box=None, pad_edge=False, header_style="bold")
+        grid = table.TextTable(box=None, pad_edge=False, header_style="bold")
         for heading in self.headings:
             title = text.Text(printable(heading.removeprefix(">")))
             grid.add_column(
@@ -46,7 +46,7 @@ class Table:
 
 Style = Literal["text", "heading", "aside", "passed", "good", "caution", "unsure", "bad"]
 Line = tuple[str, Style]
-Block = str | Line | Table
+Block = str | Line | TextTable
 
 
 class Report(ABC):
@@ -87,9 +87,9 @@ def json_object(*parts: Any, **members: Any) -> dict[str, Any]:
     return {key: value for each in objects for key, value in each.items()}
 
 
-def interface_table(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> Table:
+def interface_table(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> TextTable:
     sides = ("input", inputs), ("output", outputs)
-    return Table(["", "name", "type"], ([side, x.name, x] for side, xs in sides for x in xs))
+    return TextTable(["", "name", "type"], ([side, x.name, x] for side, xs in sides for x in xs))
 
 
 def printable(text: object) -> str:

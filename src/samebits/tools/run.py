@@ -19,7 +19,7 @@ from samebits.numerics.hashing import tensor_hash
 from samebits.progress import Progress
 from samebits.tools.first_run import first_run
 from samebits.tools.public import public_function
-from samebits.tools.reports import Block, Report, Table, json_object
+from samebits.tools.reports import Block, Report, TextTable, json_object
 
 if TYPE_CHECKING:
     from samebits.session.plan import Fallback
@@ -73,7 +73,7 @@ class RunReport(Report):
         )
 
     def lines(self) -> Iterator[Block]:
-        yield Table(
+        yield TextTable(
             ["output", "type", ">min", ">max", ">mean", "hash"],
             (
                 [
@@ -88,7 +88,7 @@ class RunReport(Report):
         for top in (y.top for y in self.outputs if y.top):
             yield ""
             rows = ([x.index, f"{x.score:.4g}", x.label] for x in top)
-            yield Table([">class", ">score", "label"], rows)
+            yield TextTable([">class", ">score", "label"], rows)
 
 
 @public_function("running")

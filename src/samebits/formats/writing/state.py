@@ -11,7 +11,7 @@ from samebits.ir import Array, Graph, constant
 
 
 @dataclass(frozen=True, eq=False)
-class StatePair:
+class WrittenState:
     """Each run's `output` is the next one's `input`. The first run takes `initial`.
 
     Unless that is one number repeated, the file also gives it as the output `initial_output`.
@@ -23,14 +23,14 @@ class StatePair:
     initial_output: str | None = None
 
 
-def with_state_as_pairs(graph: Graph) -> tuple[Graph, list[StatePair]]:
+def with_state_as_pairs(graph: Graph) -> tuple[Graph, list[WrittenState]]:
     """The pairs come after the graph's own inputs and outputs."""
     inputs, outputs, pairs = dict(graph.inputs), dict(graph.outputs), []
     unique = Names(["", *inputs, *outputs]).unique
     for state in graph.states:
         inputs[name := unique(state.name)] = state.value
         outputs[update := unique(f"{name}.next")] = state.update
-        pairs.append(StatePair(name, update, state.initial))
+        pairs.append(WrittenState(name, update, state.initial))
     for at, (state, pair) in enumerate(zip(graph.states, pairs)):
         if np.unique(state.initial).size > 1:
             name = unique(f"{pair.input}.initial")

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from samebits.backends.gpu import GpuTimes
-from samebits.tools.reports import Block, Report, Table, counted, duration, json_object
+from samebits.tools.reports import Block, Report, TextTable, counted, duration, json_object
 
 _NAME_WIDTH = 40
 
@@ -60,7 +60,7 @@ class BenchmarkReport(Report):
     def lines(self) -> Iterator[Block]:
         if self.kernels:
             detail = "candidate" if self.gpu else ">of limit"
-            yield Table(
+            yield TextTable(
                 [">time", ">share", detail, "operators", "result", "source"],
                 (
                     [
@@ -84,7 +84,7 @@ class BenchmarkReport(Report):
         for peer in self.peers:
             timed = [duration(peer.seconds), f"{peer.ratio:.2f}×"] if peer.seconds else ["", ""]
             rows.append([peer.name, *timed, peer.failure or f"outputs within {peer.error:.2%}"])
-        yield Table(
+        yield TextTable(
             [counted(self.threads, "thread"), ">median", ">ratio" * bool(self.peers), ""],
             rows,
         )

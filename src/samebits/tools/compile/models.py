@@ -20,7 +20,7 @@ from samebits.tools.compile.self_test import (
     record_staged_self_test,
     record_stateful_self_test,
 )
-from samebits.tools.compile.stages import StagedModel
+from samebits.tools.compile.stages import LibraryStages
 from samebits.tools.compile.state import LibraryState, StatefulModel
 
 
@@ -39,7 +39,7 @@ class LibraryModel:
     self_test: SelfTest
     ranged: RangedModel | None = None
     sized_tests: tuple[tuple[Sizes, SelfTest], ...] = ()  # they take the place of `self_test`
-    staged: StagedModel | None = None
+    staged: LibraryStages | None = None
     origin: Origin = field(default_factory=Origin)
     file_hash: bytes = bytes(32)
 
@@ -142,7 +142,7 @@ def prepare_staged(
     name: str, source: Source, shapes: Mapping[str, Shape], constants: Mapping[str, Array]
 ) -> LibraryModel:
     """The self-test expects the bytes that a session gives."""
-    staged = StagedModel(source, shapes, constants)
+    staged = LibraryStages(source, shapes, constants)
     graphs = [stage.pieces[0].graph for stage in staged.stages]
     session = Session(source, backend=quickest_backend(graphs), shapes=shapes, constants=constants)
     inputs, rest = staged.tensors[: len(shapes)], staged.tensors[len(shapes) :]

@@ -168,7 +168,7 @@ class StageCovering(Covering):
         return _refusal(f"as many programs as these sizes from the data need together: {names}")
 
 
-class StagedModel:
+class LibraryStages:
     """`tensors` are the inputs, the outputs, and then what only the `stages` see, at their top."""
 
     def __init__(self, source: Source, shapes: Mapping[str, Shape], constants: Mapping[str, Array]):

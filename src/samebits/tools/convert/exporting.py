@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from samebits.content import Content
 from samebits.formats.writing.sizes import FreeShapes, shape_at
-from samebits.formats.writing.state import StatePair
+from samebits.formats.writing.state import WrittenState
 from samebits.ir import Array, Graph, TensorInfo, Value
 from samebits.loader import Source
 from samebits.runners import RUNNERS
@@ -90,7 +90,7 @@ class ExportResult:
     verification: Verification
     float_parts: Sequence[str] = ()
     notices: Sequence[str] = ()
-    state: tuple[StatePair, ...] = ()
+    state: tuple[WrittenState, ...] = ()
 
 
 Exporter = Callable[[ExportRequest], ExportResult]

@@ -8,7 +8,7 @@ from samebits.formats.onnx.reader import OnnxModel
 from samebits.formats.onnx.writer import onnx_file
 from samebits.formats.onnx.writer.layout import ChannelsFirst
 from samebits.formats.tflite.metadata import has_metadata
-from samebits.formats.writing.state import StatePair, with_state_as_pairs
+from samebits.formats.writing.state import WrittenState, with_state_as_pairs
 from samebits.ir import DType, Node
 from samebits.layers.linear import Product
 from samebits.numerics.profiles import LITERT_REF
@@ -57,7 +57,7 @@ def export(request: ExportRequest) -> ExportResult:
     )
 
 
-def _state_notice(pair: StatePair) -> str:
+def _state_notice(pair: WrittenState) -> str:
     first = f"the output {pair.initial_output!r}" if pair.initial_output else pair.initial.flat[0]
     return f"input {pair.input!r} is state. Start it at {first}, then feed {pair.output!r} back."
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from samebits.errors import SamebitsError
 from samebits.errors.advice import advice
-from samebits.formats.writing.state import StatePair
+from samebits.formats.writing.state import WrittenState
 from samebits.ir import Array, Graph, TensorInfo, kind_of
 from samebits.numerics.agreement import coarseness, magnitudes
 from samebits.passes.approximations import Approximation
@@ -182,7 +182,7 @@ class ConversionReport(Report):
     float_parts: tuple[str, ...]
     notices: tuple[str, ...]
     verification: Verification
-    state: tuple[StatePair, ...] = ()
+    state: tuple[WrittenState, ...] = ()
     on_random_data: bool = False
 
     def to_json(self) -> dict[str, Any]:

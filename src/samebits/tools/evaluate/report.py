@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from samebits.inputs.samples import Unreadable
-from samebits.tools.reports import Block, Report, Table, json_object, sample_count
+from samebits.tools.reports import Block, Report, TextTable, json_object, sample_count
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class EvaluationReport(Report):
             yield f"{labelled} of them have a label."
         rows = list(map(row, self.results))
         headings = [key for key in rows[-1] if any(cells.get(key) for cells in rows)]
-        yield Table(headings, ([cells.get(key, "") for key in headings] for cells in rows))
+        yield TextTable(headings, ([cells.get(key, "") for key in headings] for cells in rows))
         if len(rows) == 1 and not labelled:
             yield "There is no class to check. Add labels, or a second model to compare with."
         for result in self.results:

@@ -11,7 +11,7 @@ from samebits.inputs.state import StatePair
 from samebits.ir import TensorInfo
 from samebits.ir.floats import PORTABLE
 from samebits.tools.inspect.output_sizes import OutputSizes
-from samebits.tools.reports import Block, Report, Table, interface_table, json_object, size
+from samebits.tools.reports import Block, Report, TextTable, interface_table, json_object, size
 
 if TYPE_CHECKING:
     from samebits.backends.gpu import GpuPartition
@@ -34,7 +34,7 @@ class GpuPlacement:
         yield f"\ndevice: {self.device} (driver {self.driver}){kind}"
         if self.lacks:
             yield f"lacks: {', '.join(self.lacks)}"
-        yield Table(
+        yield TextTable(
             ["on", ">kernels", ">to gpu", ">from gpu", "first layer", "operators", "why"],
             (
                 [
@@ -146,7 +146,7 @@ class InspectionReport(Report):
         yield interface_table(self.inputs, outputs)
         if self.state:
             yield ""
-            yield Table(["state", "from", "type"], ([x.name, y.name, x] for x, y in self.state))
+            yield TextTable(["state", "from", "type"], ([x.name, y.name, x] for x, y in self.state))
         for name, shape in sizes.shapes.items() if sizes and self.can_resize else ():
             yield f"\nafter a resize, {name!r} is [{','.join(map(str, shape))}]"
         if sizes and sizes.conditions:

@@ -11,7 +11,7 @@ from samebits.errors import SamebitsError
 from samebits.inputs.samples import Unreadable
 from samebits.ir import Quantization, TensorInfo
 from samebits.runners import RUNNERS
-from samebits.tools.reports import Block, Report, Table, json_object, sample_count, size
+from samebits.tools.reports import Block, Report, TextTable, json_object, sample_count, size
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class QuantizationReport(Report):
                 which = "held out" if self.held_out else "that it was fitted to,"
                 samples = f"{self.judged} {which} of {samples}"
             yield f"The file in {RUNNERS[self.runner].title}, on {samples}:"
-            yield Table(
+            yield TextTable(
                 ["output", "type", ">SQNR", ">largest error"],
                 (
                     [x.name, info, _decibels(x.sqnr), f"{x.largest_error:.3g}"]
@@ -151,14 +151,14 @@ class QuantizationReport(Report):
         if not self.errors:
             yield "Its outputs were not measured. `samebits eval` compares it with its source."
 
-    def _weights_table(self) -> tuple[Table, str]:
+    def _weights_table(self) -> tuple[TextTable, str]:
         rows = ([x.name, f"{x.count:,}", _decibels(x.sqnr), x.form] for x in self.weights)
-        table = Table(["weights", ">count", ">SQNR", "stored as"], rows)
+        table = TextTable(["weights", ">count", ">SQNR", "stored as"], rows)
         return table, f"{sum(x.count for x in self.weights if x.sqnr is not None):,} weights"
 
-    def _layers_table(self) -> tuple[Table, str]:
+    def _layers_table(self) -> tuple[TextTable, str]:
         probed = any(x.sensitivity is not None for x in self.layers)
-        table = Table(
+        table = TextTable(
             ["layer", "operator", ">SQNR", *[">alone"] * probed, "result"],
             (
                 [

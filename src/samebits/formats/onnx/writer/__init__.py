@@ -31,7 +31,7 @@ from samebits.formats.onnx.writer.rules import write_node
 from samebits.formats.onnx.writer.workarounds import with_fusable_activations, with_safe_conversions
 from samebits.formats.writing.checks import checks_as_lookups
 from samebits.formats.writing.sizes import FreeShapes
-from samebits.formats.writing.state import StatePair, with_state_as_pairs
+from samebits.formats.writing.state import WrittenState, with_state_as_pairs
 from samebits.ir import Graph, Value
 from samebits.numerics.profiles import ONNX, Profile
 
@@ -44,7 +44,7 @@ class OnnxFile:
     graph: Graph
     tensors: Mapping[Value, str]
     operator_counts: Mapping[str, int]
-    state: tuple[StatePair, ...]
+    state: tuple[WrittenState, ...]
 
 
 def onnx_file(
