@@ -127,7 +127,7 @@ class Source:
         if isinstance(model, Path) and not model.is_file():
             raise InputError(
                 f"the model was opened from {model}, and this process finds no such file. "
-                "Put it there, or open the model from its bytes, which are then sent along."
+                "Put it there, with any external weights. A model opened from bytes is sent along."
             )
         self._open(model)
         if self.file_digest != file_digest:
@@ -140,6 +140,13 @@ class Source:
         """Unlike a pickle, this shares the open files."""
         source = object.__new__(type(self))
         vars(source).update(vars(self))
+        return source
+
+    def self_contained(self) -> Source:
+        """A copy that is pickled as its contents, unless its weights lie in other files."""
+        has_other_files, source = self.model.dependencies, copy.copy(self)
+        if not has_other_files:
+            source._file = source._absolute = source._cached = None
         return source
 
     def part(self, content: Content) -> Source:

@@ -16,6 +16,7 @@ from samebits import InputError, Session, Variables
 from samebits.formats.onnx import registry
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS
 from samebits.formats.tflite.call import READERS
+from samebits.loader import Source
 from tests.support.checks import assert_same_bits
 from tests.support.clusters import loopback_cluster
 from tests.support.fed_back_models import CASES, floats
@@ -213,3 +214,11 @@ def test_on_dask():
     with loopback_cluster(workers=1) as cluster, cluster.get_client() as client:
         found = client.submit(Session.run, client.scatter(session), inputs).result()
     assert_same_bits(found.values(), session.run(inputs).values())
+
+
+def test_a_self_contained_source_needs_no_file(tmp_path):
+    content = onnx_model("(float[2] x) => (float[2] y) { y = Neg(x) }")
+    (path := tmp_path / "model.onnx").write_bytes(content)
+    pickled = pickle.dumps(Source(path).self_contained())
+    path.unlink()
+    assert pickle.loads(pickled).content == content

@@ -10,7 +10,6 @@ from samebits.ir import DType, TensorType, Value, constant
 from samebits.loader import Source
 from samebits.runners.onnxruntime import OnnxRuntime
 from samebits.tools.evaluate.deviation import Deviation
-from samebits.tools.evaluate.sample_runner import PortableModel
 from samebits.tools.quantize import planner, stages
 from samebits.tools.quantize.gradients import backpropagate
 from samebits.tools.quantize.moments import Moments
@@ -229,8 +228,7 @@ def test_weights_make_up_for_each_other_on_inputs_that_they_have_not_seen():
 
 def spec_of(source):
     shapes = {x.name: x.static_shape for x in source.model.inputs}
-    model = PortableModel.of(source)
-    return NetworkSpec(model, source.model.inputs, shapes, {}, {}, Preprocessing(), 8)
+    return NetworkSpec(source, source.model.inputs, shapes, {}, {}, Preprocessing(), 8)
 
 
 def test_gradients_agree_with_finite_differences_in_onnx_runtime():

@@ -114,8 +114,9 @@ def test_an_image_of_a_size_that_the_model_does_not_take_asks_for_a_shape(tmp_pa
         lambda: diff(path, "@onnxruntime-plain", data=data),
         lambda: quantize(EVEN_SIZES, tmp_path / "q.onnx", data),
     ):
-        with pytest.raises(SamebitsError, match="resize the images to one with --shape"):
+        with pytest.raises(SamebitsError, match="resize the images to one with --shape") as caught:
             attempt()
+        assert "another runner" not in str(caught.value)
     assert evaluate(EVEN_SIZES, data, shapes={"x": (1, 3, 8, 8)}).samples == 2
 
 

@@ -27,7 +27,6 @@ from samebits.progress import Progress, activity
 from samebits.runners import runner_named, split_runner
 from samebits.session.first_state import first_shapes_for
 from samebits.tools.evaluate.report import Agreement, EvaluationReport, ModelResult, WorstSample
-from samebits.tools.evaluate.sample_runner import PortableModel
 from samebits.tools.evaluate.tally import EvaluatedModel, EvaluationTask, Tally
 from samebits.tools.public import public_function
 from samebits.tools.workers import Workers, open_workers
@@ -99,7 +98,7 @@ def evaluate(
     dataset = open_data(data, names, labels)
 
     task = EvaluationTask(evaluated, preprocessing, shapes)
-    builder = task.builders(x.model for x in sources)[0]
+    builder = task.builders()[0]
     with open_workers(jobs, scheduler) as workers:
         tallies, unreadable = tallied(task, builder, dataset, workers)
     samples = dataset.count - len(unreadable)
@@ -198,7 +197,7 @@ def evaluated_model(
     sizes = first_shapes_for(source, pairs, inputs, own(shapes), frozen)
     return EvaluatedModel(
         str(source.path or f"the {model.format} model"),
-        PortableModel.of(source),
+        source.self_contained(),
         runner.name,
         inputs,
         frozen,

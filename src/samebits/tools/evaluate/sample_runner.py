@@ -1,48 +1,27 @@
-"""A model with its runner, in a form that can be sent to a worker and run there."""
+"""Running a model on samples, with one of our back ends or an outside runtime."""
 
 from __future__ import annotations
 
 import itertools
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import suppress
 
 from samebits.backends import BACKENDS
-from samebits.errors import BackendError, CheckError, InputError, SamebitsError, SamebitsWarning
+from samebits.errors import (
+    BackendError,
+    CheckError,
+    InputError,
+    InvalidModelError,
+    SamebitsError,
+    SamebitsWarning,
+)
 from samebits.ir import Array
 from samebits.loader import Source
 from samebits.runners import RUNNERS, Job, RunFailure, execute
 from samebits.runners.isolation import TIMEOUT
 from samebits.runners.own import read_for
 from samebits.session import Session
-
-
-@dataclass(frozen=True)
-class PortableModel:
-    """A model, with the definitions of those of its operators that the user wrote.
-
-    A `Source` is pickled as its path. This holds the contents, so a worker needs no shared disk.
-    """
-
-    job: Job
-    operators: Mapping[str, Any] = field(default_factory=dict)
-
-    @staticmethod
-    def of(source: Source) -> PortableModel:
-        return PortableModel(Job.of(source), source.model.custom_operators)
-
-    def open(self) -> Source:
-        if (path := self.job.path) and not path.is_file():
-            raise InputError(
-                f"{path} keeps its weights in other files, so it is not sent to the workers, and "
-                "one of them does not find it. Put its files on a disk that they all share."
-            )
-        if self.operators:
-            from samebits.formats.onnx.custom import CUSTOM_OPERATORS
-
-            CUSTOM_OPERATORS.update(self.operators)
-        return self.job.open()
 
 
 class RejectedFeedError(InputError):
@@ -55,9 +34,9 @@ class RejectedFeedError(InputError):
 class SampleRunner:
     """Runs each sample from the model's initial state."""
 
-    def __init__(self, model: PortableModel, runner: str, constants: Mapping[str, Array]):
-        self.source, self._runner, self._constants = model.open(), RUNNERS[runner], constants
-        self._job = model.job
+    def __init__(self, source: Source, runner: str, constants: Mapping[str, Array]):
+        self.source, self._runner, self._constants = source, RUNNERS[runner], constants
+        self._job = Job.of(source)
         self._session: Session | None = None
         self._is_stateless: bool | None = None
 
@@ -97,8 +76,16 @@ class SampleRunner:
     def _run_outside(self, runs: Sequence[Mapping[str, Array]]) -> list[list[Array]]:
         outcome = execute(self._runner, self._job, runs, TIMEOUT * len(runs))
         if isinstance(outcome, RunFailure):
-            raise BackendError(
-                f"{self._runner.title} cannot run the model: {outcome.message}\n"
-                "Choose another runner, as in MODEL@cpu."
-            )
+            cause = f"{self._runner.title} cannot run the model: {outcome.message}"
+            raise BackendError(f"{cause}\n{self._advice(runs)}")
         return [result.outputs for result in outcome]
+
+    def _advice(self, runs: Sequence[Mapping[str, Array]]) -> str:
+        """No runner helps if the model itself does not take a sample's sizes."""
+        with suppress(SamebitsError):
+            try:
+                for run in {tuple(x.shape for x in run.values()): run for run in runs}.values():
+                    read_for(self.source.model, run)
+            except InvalidModelError as error:
+                return f"Nor can samebits: {error}"
+        return "Choose another runner, as in MODEL@cpu."

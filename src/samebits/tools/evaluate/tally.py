@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from samebits.errors import BackendError, InputError
 from samebits.errors.advice import advice
-from samebits.formats.model import Model
 from samebits.inputs.images import Preprocessing
 from samebits.inputs.samples import InputBuilder, Sample, Unreadable, sharing_image_size
 from samebits.ir import Array, TensorInfo, kind_of
+from samebits.loader import Source
 from samebits.numerics.hashing import tensor_hash
 from samebits.tools.evaluate.deviation import Deviation
-from samebits.tools.evaluate.sample_runner import PortableModel, RejectedFeedError, SampleRunner
+from samebits.tools.evaluate.sample_runner import RejectedFeedError, SampleRunner
 
 WORST = 5
 
@@ -26,7 +26,7 @@ class EvaluatedModel:
     """`inputs` are those that the data must fill. The outputs that are `fed_back` do not count."""
 
     name: str
-    model: PortableModel
+    source: Source
     runner: str
     inputs: Sequence[TensorInfo]
     constants: Mapping[str, Array]
@@ -77,16 +77,16 @@ class EvaluationTask:
     preprocessing: Preprocessing
     shapes: Mapping[str, Sequence[int]]
 
-    def builders(self, models: Iterable[Model]) -> list[InputBuilder]:
-        """`models` are those that are `evaluated`, opened."""
-        own = zip(models, self.evaluated)
-        builders = [InputBuilder(model, x.inputs, self.preprocessing) for model, x in own]
+    def builders(self) -> list[InputBuilder]:
+        builders = [
+            InputBuilder(x.source.model, x.inputs, self.preprocessing) for x in self.evaluated
+        ]
         return sharing_image_size(builders, self.shapes)
 
     def start(self) -> Callable[[Sequence[Sample]], tuple[int, list[Unreadable], list[Tally]]]:
-        runners = [SampleRunner(x.model, x.runner, x.constants) for x in self.evaluated]
+        runners = [SampleRunner(x.source, x.runner, x.constants) for x in self.evaluated]
         models = [runner.source.model for runner in runners]
-        builders = self.builders(models)
+        builders = self.builders()
 
         def work(chunk: Sequence[Sample]) -> tuple[int, list[Unreadable], list[Tally]]:
             samples, feeds, unreadable = [], [], []

@@ -15,7 +15,6 @@ from samebits.ir import Array, Node
 from samebits.runners.isolation import stop_large_children
 from samebits.tools.convert.free_sizes import free_dimensions, notices_of_fixed
 from samebits.tools.evaluate.deviation import Deviation
-from samebits.tools.evaluate.sample_runner import PortableModel
 from samebits.tools.quantize.data_passes import DataPasses
 from samebits.tools.quantize.free_sizes import freed, layers_with_varying_constants
 from samebits.tools.quantize.measuring import ErrorTask
@@ -49,7 +48,7 @@ def quantize_calibrated(
     request.builder.warn_of_large_images(dataset.samples())
     first = request.first_inputs(dataset)
     spec = NetworkSpec(
-        PortableModel.of(request.source),
+        request.source.self_contained(),
         request.inputs,
         {name: x.shape for name, x in first.items()},
         free_dimensions(request.source.model, request.inputs, request.shapes),

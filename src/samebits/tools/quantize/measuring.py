@@ -11,9 +11,9 @@ import numpy as np
 from samebits.content import release_heap, row_slices
 from samebits.inputs.samples import Sample
 from samebits.ir import Array, Graph
-from samebits.runners import Job
+from samebits.loader import Source
 from samebits.tools.evaluate.deviation import Deviation
-from samebits.tools.evaluate.sample_runner import PortableModel, SampleRunner
+from samebits.tools.evaluate.sample_runner import SampleRunner
 from samebits.tools.quantize.building import quantized_graph
 from samebits.tools.quantize.network import FloatNetwork, numbered
 from samebits.tools.quantize.planning import QuantizationPlan
@@ -78,7 +78,7 @@ class ErrorTask:
         if self.file is None:
             return lambda feeds: [[] for _ in feeds]
         interface = self.file.interface
-        engine = SampleRunner(PortableModel(Job(self.file.content)), self.file.runner, {})
+        engine = SampleRunner(Source(self.file.content), self.file.runner, {})
 
         def outputs(feeds: Sequence[Feed]) -> list[list[Array]]:
             release_heap()  # the runtime's process needs the room

@@ -16,9 +16,8 @@ from samebits.inputs.images import Preprocessing
 from samebits.inputs.samples import InputBuilder, Sample
 from samebits.ir import Array, Graph, Node, TensorInfo, Value, kind_of
 from samebits.ir.sizes import with_sizes
-from samebits.loader import to_tosa
+from samebits.loader import Source, to_tosa
 from samebits.numerics.profiles import ONNX, Profile
-from samebits.tools.evaluate.sample_runner import PortableModel
 from samebits.tools.quantize.preparation import has_narrow_weights, prepare
 from samebits.tools.quantize.programs import NetworkProgram, Shapes
 from samebits.tools.quantize.stages import LazyTensors, StageOfRun, stages_of
@@ -38,7 +37,7 @@ class NetworkSpec:
         samples_vary: whether samples may differ from the first in those sizes.
     """
 
-    model: PortableModel
+    source: Source
     inputs: Sequence[TensorInfo]
     shapes: Shapes
     dimensions: Mapping[str, Sequence[Axis]]
@@ -77,9 +76,8 @@ class FloatNetwork:
     """
 
     def __init__(self, spec: NetworkSpec, shapes: Shapes | None = None):
-        self.spec, self.shapes = spec, shapes or spec.shapes
-        self.source = source = spec.model.open()
-        first = source.model.for_signature(None, shares_variables=False)
+        self.spec, self.source, self.shapes = spec, spec.source, shapes or spec.shapes
+        first = self.source.model.for_signature(None, shares_variables=False)
         graph = without_randomness(first.read(self.shapes, spec.constants))
         self.graph = prepare(graph, spec.bits, spec.keeps_packed)
         self.packed = list(filter(has_narrow_weights, self.graph.nodes))

@@ -106,7 +106,7 @@ def quantize_weights(
             evaluated_model(file, None, {}, {}),
         )
         task = EvaluationTask(sides, request.preprocessing, request.shapes)
-        builder = task.builders([source.model, file.model])[0]
+        builder = task.builders()[0]
         with open_workers(request.jobs, request.scheduler) as workers:
             (_, tally), unreadable = tallied(task, builder, dataset, workers)
         errors = [OutputReport(name, x.sqnr, x.largest) for name, x in tally.deviations.items()]
