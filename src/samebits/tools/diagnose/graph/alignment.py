@@ -382,7 +382,10 @@ class Alignment:
                     self._add(link, score)
 
     def _link_outputs(self) -> None:
-        """Links the outputs by earlier links and by values, and only then by name or order."""
+        """Links the outputs by earlier links and by values, and only then by name or order.
+
+        `OutputPairing` has only the results, which a fault may have made unrecognisable.
+        """
         ranked: list[tuple[tuple[float, ...], str, str, Link]] = []
         linked, scores = {(link.a, link.b) for link in self.links}, {}
         for at, (mine, a) in enumerate(self._a.graph.outputs.items()):

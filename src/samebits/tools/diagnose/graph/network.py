@@ -11,7 +11,7 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.formats.model import Model
-from samebits.ir import Graph, Node, Value
+from samebits.ir import Array, Graph, Node, Value
 from samebits.ir.regions import all_nodes
 from samebits.ir.rewrite import inline
 from samebits.layers import UNBOUNDED
@@ -206,9 +206,15 @@ def _coarseness(graph: Graph) -> int:
     if coarse := coarseness(y.dtype for node in graph.nodes for y in node.outputs):
         return coarse
     weights = (node.inputs[1] for node in all_nodes(graph) if isinstance(node.op, layers.Linear))
-    samples = [x.data.flat[:_SAMPLE] for x in weights if x.data is not None and x.dtype.is_float]
-    with np.errstate(over="ignore"):
-        return int(2 * sum(np.array_equal(x, x.astype(np.float16)) for x in samples) > len(samples))
+    found = [was_float16(x.data) for x in weights if x.data is not None and x.dtype.is_float]
+    return int(2 * sum(found) > len(found))
+
+
+def was_float16(x: Array) -> bool:
+    """Whether its first values are all float16 numbers, and too varied to be so by chance."""
+    some = np.unique(x.flat[:_SAMPLE])
+    with np.errstate(over="ignore", invalid="ignore"):
+        return len(some) > 8 and (some % 1).any() and np.array_equal(some, some.astype(np.float16))
 
 
 def _gated(graph: Graph) -> set[Node]:

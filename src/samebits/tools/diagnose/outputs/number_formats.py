@@ -6,15 +6,14 @@ import enum
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from samebits.ir import DType, Value
 from samebits.ir.regions import all_nodes
 from samebits.layers import BlockQuantized
 from samebits.tools.diagnose.capture.sides import Side
+from samebits.tools.diagnose.graph.network import was_float16
 from samebits.tools.diagnose.graph.node_matching import is_blockwise
 
-_SAMPLED_WEIGHTS = 64
+_FEWEST_WEIGHTS = 64  # a shorter constant may be a table of round numbers
 
 
 class NumberFormat(enum.IntEnum):
@@ -77,12 +76,7 @@ def _is_quantized(side: Side) -> bool:
 
 def _has_float16(side: Side) -> bool:
     """Whether it computes in float16, or has weights that were once stored so."""
-    for x in _operands(side):
-        if x.dtype is DType.FLOAT16:
-            return True
-        if x.data is not None and x.dtype is DType.FLOAT32 and x.data.size >= _SAMPLED_WEIGHTS:
-            some = np.unique(x.data.flat[:_SAMPLED_WEIGHTS])
-            with np.errstate(over="ignore", invalid="ignore"):
-                if (some % 1).any() and len(some) > 8 and (some.astype(np.float16) == some).all():
-                    return True
-    return False
+    constants = (x.data for x in _operands(side) if x.dtype is DType.FLOAT32 and x.data is not None)
+    return any(x.dtype is DType.FLOAT16 for x in _operands(side)) or any(
+        x.size >= _FEWEST_WEIGHTS and was_float16(x) for x in constants
+    )
