@@ -6,7 +6,7 @@ import pytest
 from samebits import Session
 from samebits.tools.compile.platforms import platform_named
 from tests.support.command import samebits
-from tests.support.fed_back_models import CASES, CONCAT, GROUP_QUERY, RECURRENT
+from tests.support.fed_back_models import CASES, CONCAT, GROUP_QUERY, RECURRENT, STRIDED
 from tests.support.marks import skip_if_missing
 from tests.support.requests import requested_models
 from tests.tools.compile.building import MEMORY_SANITIZERS, STRICT, tool, write_sources
@@ -87,6 +87,12 @@ def test_a_refused_or_failed_run_leaves_the_state(tmp_path):
 def test_outputs_are_described_at_the_top_of_the_inputs(tmp_path):
     (model,) = requested_models([saved(CONCAT, tmp_path)], TOKENS, state=pairs(CONCAT))
     assert [x.shape for x in model.tensors] == [(2, 6), (2, 10), (2, 2, 6, 16)]
+
+
+def test_outputs_are_described_for_a_state_that_is_not_overfilled(tmp_path):
+    shapes = ["x=1..6x16", "past=0..8x16"]
+    (model,) = requested_models([saved(STRIDED, tmp_path)], shapes, state=pairs(STRIDED))
+    assert [y.shape for y in model.outputs] == [(3, 8)]
 
 
 @pytest.mark.slow

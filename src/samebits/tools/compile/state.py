@@ -264,9 +264,11 @@ class StatefulModel(RangedModel):
     @property
     def fullest(self) -> Sizes:
         """The inputs at their tops, and the longest state that leaves room for them."""
-        count, served = self._given_count, self._served
-        at_top = served[(served.high[:, :count] == self.top[:count]).all(axis=1)]
-        return at_top.nearest([x.values[-1] for x in self.free])
+        count, full, found = self._given_count, [x.values[-1] for x in self.free], []
+        for piece in self.pieces:
+            if at_top := piece.boxes[(piece.boxes.high[:, :count] == full[:count]).all(axis=1)]:
+                found.append(self._with_room(piece, at_top, at_top.nearest(full)))
+        return max(filter(None, found), default=self.top)
 
     @property
     def misfit_rule(self) -> str:
@@ -292,18 +294,21 @@ class StatefulModel(RangedModel):
         return [*room, *gaps, *(-gap for gap in gaps)]
 
     def large_sizes(self, piece: Piece) -> Sizes | None:
-        """The hints overfill a state whose growth is no plain polynomial, as after a stride."""
+        return self._with_room(piece, piece.boxes, piece.symbols.hints)
 
-        def excess(sizes: Sizes) -> list[int]:
-            after = values_at(piece.symbols, sizes, self.next_lengths(piece))
+    def _with_room(self, piece: Piece, boxes: Boxes, sizes: Sizes) -> Sizes | None:
+        """`sizes`, shortened within `boxes` until a run does not overfill the state.
+
+        The boxes alone ensure that only if its growth is a plain polynomial, unlike after a stride.
+        """
+
+        def excess(point: Sizes) -> list[int]:
+            after = values_at(piece.symbols, point, self.next_lengths(piece))
             return [max(n - x.values[-1], 0) for x, n in zip(self.lengths, after)]
 
-        hints, count = piece.symbols.hints, self._given_count
-        if not any(over := excess(hints)):
-            return hints
-        shorter = [*hints[:count], *(n - extra for n, extra in zip(hints[count:], over))]
-        found = piece.boxes.nearest(shorter) if len(piece.boxes) else hints
-        return None if any(excess(found)) else found
+        if any(over := excess(sizes)) and boxes:
+            sizes = boxes.nearest([n - x for n, x in zip(sizes, [0] * self._given_count + over)])
+        return None if any(excess(sizes)) else sizes
 
     @property
     def test_runs(self) -> list[tuple[Sizes, Sizes]]:
