@@ -191,6 +191,28 @@ def test_sizes_stay_free_beside_state_that_litert_resets_on_a_resize(tmp_path):
     assert "stay free: 'x.shape[1]'" in convert(model, tmp_path / "a.onnx").notices[0]
 
 
+def test_a_size_that_can_have_only_one_value_is_fixed(tmp_path):
+    model = onnx_model(
+        "(float[n, h, h] x) => (float[?, ?] y) { rows = Flatten(x)  y = Add(rows, bias) }",
+        bias=floats(16),
+    )
+    report = convert(model, path := tmp_path / "a.tflite", inputs={"x": floats(2, 4, 4)})
+    fixed, free = report.notices[:2]
+    assert "'h' is now 4" in fixed and "stay free: 'n' (axis 0 of 'x')." in free
+    assert free_axes(path) == {0}
+
+
+@pytest.mark.slow
+def test_sizes_that_can_change_only_together_stay_free(tmp_path):
+    model = onnx_model(
+        "(float[1, h, w] x) => (float[?, ?] y) { rows = Flatten(x)  y = Add(rows, bias) }",
+        bias=floats(16),
+    )
+    report = convert(model, path := tmp_path / "a.tflite", inputs={"x": floats(1, 4, 4)})
+    assert "stay free: 'h' (axis 1 of 'x'), 'w'" in report.notices[0]
+    assert_as_the_source(path, model, (1, 2, 8))
+
+
 def test_a_size_that_the_state_has_is_fixed(tmp_path):
     report = convert(last_input(), path := tmp_path / "a.tflite")
     assert "'x.shape[0]' is now 2" in report.notices[0] and free_axes(path) == set()

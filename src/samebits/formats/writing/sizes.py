@@ -96,6 +96,12 @@ class Conditions:
         evaluate = evaluator(self.symbols, values)
         return all(evaluate(guard) >= 0 for guard in self.guards)
 
+    def without(self, ignored: Sequence[int]) -> Conditions:
+        """Those that depend on none of the `ignored` symbols."""
+        mentions = self.symbols.mentions
+        guards = [x for x in self.guards if not any(mentions(x, at) for at in ignored)]
+        return Conditions(self.symbols, guards)
+
     def texts(self) -> list[str]:
         """Without the bounds that only millions break, such as where float32 counts inexactly."""
         found: dict[Polynomial, str] = {}

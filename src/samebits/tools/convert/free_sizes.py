@@ -144,24 +144,38 @@ class FreeSizes:
         if not self.conditions.hold_at(self.nominal):
             ones = [name for name, size in zip(names, self.nominal) if size == 1]
             raise _NotFreeError(ones, "the model needs other operators for 1 than for larger sizes")
+        if pinned := [names[at] for at in self._independent if self._has_one_value(at)]:
+            raise _NotFreeError(pinned, "the file would take no other value")
         near = [3 if size < 3 else size * 3 // 4 for size in self.nominal]
         points = self._nearest(near, avoid=self.nominal), self._nearest([1] * len(names))
         return [point for point in dict.fromkeys(points) if point != self.nominal]
 
-    def _nearest(self, wanted: Sequence[int], avoid: Sequence[int] = ()) -> Point:
-        """The sizes nearest to `wanted` that the conditions allow, each other than in `avoid`.
+    @property
+    def _independent(self) -> list[int]:
+        """The sizes that no guard has tied to others."""
+        return [at for at, n in enumerate(self._sizes) if structure(n) == Polynomial.variable(at)]
 
-        One size moves at a time, along with those that a guard has tied to it.
-        """
+    def _moved(self, point: Point, at: int, wanted: int) -> Iterator[Point]:
+        """With other values of one size and of those tied to it, the nearest to `wanted` first."""
+        values = {*range(1, point[at] + _REACH), 2 * point[at]}
+        for value in sorted(values, key=lambda n: (abs(n - wanted), n)):
+            if min(moved := shape_at(self._sizes, (*point[:at], value, *point[at + 1 :]))) > 0:
+                yield moved
+
+    def _has_one_value(self, at: int) -> bool:
+        """A condition that has further sizes does not count, since those could move too."""
+        return not any(
+            self.conditions.without([k for k, n in enumerate(x) if n == self.nominal[k]]).hold_at(x)
+            for x in self._moved(self.nominal, at, self.nominal[at])
+            if x != self.nominal
+        )
+
+    def _nearest(self, wanted: Sequence[int], avoid: Sequence[int] = ()) -> Point:
+        """The sizes nearest to `wanted` that the conditions allow, each other than in `avoid`."""
         point = self.nominal
-        for at, size in enumerate(self._sizes):
-            if structure(size) == Polynomial.variable(at):
-                values = {*range(1, point[at] + _REACH)} - {*avoid[at : at + 1]}
-                moved = (
-                    shape_at(self._sizes, (*point[:at], value, *point[at + 1 :]))
-                    for value in sorted(values, key=lambda n: (abs(n - wanted[at]), n))
-                )
-                point = next((x for x in moved if min(x) > 0 and self.conditions.hold_at(x)), point)
+        for at in self._independent:
+            moved = (x for x in self._moved(point, at, wanted[at]) if x[at] not in avoid[at:][:1])
+            point = next(filter(self.conditions.hold_at, moved), point)
         return point
 
 
