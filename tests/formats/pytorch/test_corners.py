@@ -62,3 +62,23 @@ def test_what_depends_on_pytorchs_choice_of_kernel_is_refused(function, reason):
     content = exported(Function(function), x := randn(1, 1, 4, 4))
     with pytest.raises(samebits.UnsupportedError, match=reason):
         (session := samebits.Session(content, backend="reference")).run(feed(session, [x]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_arguments_that_choose_the_type_of_the_result(dtype):
+    import torch.ao.quantization.fx._decomposed
+
+    def function(m, x, q):
+        ops, options = torch.ops.quantized_decomposed, {"out_dtype": getattr(torch, dtype)}
+        return (
+            ops.dequantize_per_tensor(q, 0.1, 3, -128, 127, torch.int8, **options),
+            ops.dequantize_per_channel(q, m.scales, m.zeros, 0, -128, 127, torch.int8, **options),
+            *(torch.bucketize(x, m.scales, out_int32=narrow) for narrow in (False, True)),
+            *(torch.searchsorted(m.scales, x, out_int32=narrow) for narrow in (False, True)),
+        )
+
+    scales = torch.tensor([0.1, 0.7], dtype=torch.float64 if dtype == "float64" else None)
+    model = Function(function, scales=scales, zeros=torch.tensor([3, -5]))
+    q = torch.arange(-128, 128).to(torch.int8).reshape(2, -1)
+    check(model, randn(9), q, tolerance=0)

@@ -50,8 +50,15 @@ def dequantize(
     axis: int,
     quant_min: Operand,
     quant_max: Operand,
+    dtype: DType,
     out_dtype: object = None,
 ) -> Value:
+    """`dtype` is the recorded `out_dtype`. The interpreter rounds to one narrower than float32."""
+    if dtype is DType.FLOAT64:
+        scale, zero = (
+            quantization.spread(as_type(p, dtype), x, axis) for p in (scales, zero_points or 0)
+        )
+        return tosa.mul(tosa.sub(tosa.cast(x, dtype), zero), scale)
     return quantization.dequantize(x, *_parameters(scales, zero_points, x.dtype), axis=axis)
 
 
@@ -61,8 +68,8 @@ reads(f"{_PREFIX}quantize_per_tensor")(
     )
 )
 reads(f"{_PREFIX}dequantize_per_tensor")(
-    lambda x, scale, zero_point, quant_min, quant_max, out_dtype=None: dequantize(
-        x, scale, zero_point, 0, quant_min, quant_max
+    lambda x, scale, zero_point, quant_min, quant_max, dtype, out_dtype=None: dequantize(
+        x, scale, zero_point, 0, quant_min, quant_max, dtype
     )
 )
 
