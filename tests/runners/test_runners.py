@@ -59,6 +59,25 @@ def test_watching_keeps_onnx_runtime_fused():
     np.testing.assert_allclose(watched.tensors["r"] * 0.1, plain.outputs[0], 1e-6)  # in float32
 
 
+@pytest.mark.slow
+def test_watching_products_that_onnx_runtime_fuses_at_two_levels():
+    """Those of an attention layer become a Gemm only at the second level, as in wav2vec2."""
+    model = onnx_model(
+        """(float[1, 3, 4] x) => (float[1, 3, 4] y) {
+            a = MatMul(x, w)  b = Add(a, one)  n = LayerNormalization(b, one, one)
+            q0 = MatMul(n, w)  q = Add(q0, one)
+            k0 = MatMul(n, w2)  k = Add(k0, one)
+            v0 = MatMul(n, w3)  v = Add(v0, one)
+            mixed = Max(q, k, v)  o0 = MatMul(mixed, w)  o = Add(o0, one)  y = Add(n, o)
+        }""",
+        **{name: n * np.eye(4, dtype="f4") for n, name in enumerate(["w", "w2", "w3"], 1)},
+        one=np.ones(4, "f4"),
+    )
+    runs = [{"x": np.zeros((1, 3, 4), np.float32)}]
+    (watched,) = execute(RUNNERS["onnxruntime"], Job(model, watch=["mixed"]), runs)
+    assert (watched.tensors["mixed"] == 4).all() and (watched.outputs[0] == 6).all()
+
+
 def test_exact_onnx_runtime_takes_weights_that_are_shared():
     model = onnx_model(
         """(uint8[1, 2] x) => (int32[1, 2] y) {

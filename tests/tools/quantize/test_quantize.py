@@ -1,13 +1,16 @@
+import io
 import json
+import zipfile
 from collections import Counter
 
 import numpy as np
 import onnx
 import pytest
 from ai_edge_litert.interpreter import Interpreter
-from ai_edge_litert.schema_py_generated import SignatureDefT, TensorMapT
+from ai_edge_litert.schema_py_generated import BufferT, MetadataT, SignatureDefT, TensorMapT
 
 from samebits import InputError, Session, UnsupportedError, convert
+from samebits.formats.tflite.schema import unpack
 from samebits.ir import DType
 from samebits.layers import Bounds
 from samebits.loader import Source
@@ -235,6 +238,23 @@ def test_packed_weights_stay_packed_unless_all_must_be_integers(tmp_path, suffix
     assert [x.reason and "packed" in x.reason for x in report.layers] == [True, None]
     assert report.size < packed.stat().st_size and report.errors[0].sqnr > GOOD
     assert quantize(packed, path, data, activations="int8").integer_share == 1
+
+
+def test_a_tflite_models_description_and_labels_survive(tmp_path):
+    def describe(model):
+        for name, content in [("TFLITE_METADATA", b"a cat or a dog"), ("plan", b"offsets")]:
+            model.metadata = [*(model.metadata or ()), MetadataT(name, len(model.buffers))]
+            model.buffers.append(BufferT(np.frombuffer(content, np.uint8)))
+
+    x, y = (tensor("float32", [1, 8], name=name) for name in "xy")
+    model = tflite_model(op("FULLY_CONNECTED", [x, normal(8, 8), None], y))
+    with zipfile.ZipFile(source := io.BytesIO(edited(model, describe)), "a") as archive:
+        archive.writestr("labels.txt", "cat\ndog\n")
+    report = quantize(source.getvalue(), tmp_path / "q.tflite", {"x": normal(32, 8)})
+    assert any("'plan'" in notice for notice in report.notices)
+    file = unpack(report.path.read_bytes(), "the file")
+    assert [bytes(file.buffers[x.buffer].data) for x in file.metadata] == [b"a cat or a dog"]
+    assert zipfile.Path(report.path, "labels.txt").read_text() == "cat\ndog\n"
 
 
 def test_the_other_signatures_stay_in_the_file(tmp_path):
