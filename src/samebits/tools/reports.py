@@ -26,7 +26,7 @@ class TextTable:
     def __rich__(self) -> object:
         from rich import table, text
 
-        grid = table.TextTable(box=None, pad_edge=False, header_style="bold")
+        grid = table.Table(box=None, pad_edge=False, header_style="bold")
         for heading in self.headings:
             title = text.Text(printable(heading.removeprefix(">")))
             grid.add_column(
