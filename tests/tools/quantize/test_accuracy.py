@@ -85,7 +85,7 @@ def test_a_class_number_is_judged_by_its_scores_and_weights_that_harm_stay_float
 )
 def test_a_rounded_output_is_judged_before_its_rounding(tmp_path, last):
     source = onnx_model(f"(float[1, 8] x) => (y) {{ s = MatMul(x, w) y = {last} }}", w=normal(8, 8))
-    data = {"x": normal(128, 8).clip(-0.5, 0.5)}
+    data = {"x": normal(512, 8).clip(-0.5, 0.5)}  # enough for some held-out value to flip
     report = quantize(source, tmp_path / "q.onnx", data, min_sqnr=30)
     assert report.integer_share == 1 and report.errors[0].sqnr < 30
 
