@@ -46,6 +46,21 @@ def test_other_scales():
     assert_agree(networks.as_tflite(ranges), networks.as_tflite(wider))
 
 
+def test_factors_for_each_channel_are_a_fault_unless_a_later_layer_takes_them_out():
+    def network(factors, undone):
+        body = conv("c", "x", "w1") + "r = Relu(c)" + conv("d", "r", "w2", "b") + "y = Relu(d)"
+        damping = np.float32([1, 1, 1, 0.01]).reshape(4, 1, 1)
+        w2 = W2 * damping / (factors if undone else 1)
+        return image_model(body, w1=W1 * factors[..., None], w2=w2)
+
+    factors = np.float32([1, 1, 1, 3]).reshape(4, 1, 1)
+    sound = network(np.ones_like(factors), undone=False)
+    first = diff(sound, network(factors, undone=False)).faults[0]
+    assert first.a_tensor in ("c", "r") and first.proved
+    assert_agree(sound, network(factors, undone=True))
+    assert_agree(sound, network(GAIN, undone=True))
+
+
 def test_a_function_against_its_parts():
     parts = "s = Add(c, three) t = Clip(s, zero, six) u = Mul(c, t) h = Div(u, six)\n"
     numbers = {"zero": np.float32(0), "three": np.float32(3), "six": np.float32(6)}

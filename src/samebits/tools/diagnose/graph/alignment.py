@@ -212,14 +212,24 @@ class Alignment:
         factors = row_gains(theirs.T, mine.T)
         if factors.min() < 0 or not rms(theirs * factors - mine) < rms(theirs - mine) / 4:
             return False
-        known, reached = dict(self._computed), {link.b}
+        reached = {link.b}
         for node in nodes_between(self._linked.keys(), later[:_CANDIDATES]):
             if reached.intersection(node.inputs):
                 reached.update(node.outputs)
-        values = ((x, self._value(x)) for x in later[:_CANDIDATES] if x in reached)
-        is_undone = any(y is not None and self._equal_link(x, y) for x, y in values)
-        self._computed = known  # they were computed from a tensor that may yet be linked
-        return is_undone
+        # Later layers may just damp a wrong scale. Ones that take it out are wrong without it.
+        unscaled = link.layout(self._a_values(link.a)).astype(np.float32)
+        return any(
+            self._agrees_if(x, link.b, array) and not self._agrees_if(x, link.b, unscaled)
+            for x in later[:_CANDIDATES]
+            if x in reached
+        )
+
+    def _agrees_if(self, value: Value, earlier: Value, array: Array) -> bool:
+        """Whether B's `value` would equal a tensor of A, if its `earlier` tensor were `array`."""
+        known, self._computed = self._computed, self._computed | {earlier: array}
+        found = self._value(value)
+        self._computed = known
+        return found is not None and self._equal_link(value, found) is not None
 
     @staticmethod
     def _ends_early(pair: LayerPair, network: EditableNetwork) -> bool:
