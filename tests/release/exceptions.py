@@ -7,11 +7,11 @@ from fnmatch import fnmatch
 
 MISSING = "(missing)"
 
-# Times, and the sizes and counts of what the compiler makes. They must still be reported.
-MEASUREMENTS = {
+# Times, prose, and the sizes and counts of what the compiler makes. They must still be reported.
+DESCRIPTIONS = {
     "samebits bench": "json.*seconds json.peers.*.ratio json.kernels* json.gpu.*",
     "samebits compile": "json.files.* json.*.arena json.weights json.flash json.ram json.stack",
-    "samebits convert": "json.bytes json.operators.*",
+    "samebits convert": "json.bytes json.operators.* json.verification.method",
     "samebits inspect": "json.*kernels json.arena json.weights json.ir.*",
 }
 
@@ -21,6 +21,7 @@ CHANGES = {
     "samebits diff": "json.*.error.* json.layers.*.alone.* json.layers.*.accumulated.* "
     "json.findings.*.channel_errors.* json.findings.*.parameters* json.notes.0",
     "samebits diff model.tflite@litert @gpu": "json.verdict json.findings",
+    "samebits diff model.tosa@cpu": "json.layers.*_tensor",
     "samebits compile": "json.files.src/*",
     "samebits inspect model.tflite --backend gpu": "json.gpu.same_bits",
     "samebits run detector.onnx --fallback": "json.fallback",
@@ -33,7 +34,7 @@ CHANGES = {
 
 def may_differ(example, field, value):
     return _lists(CHANGES, example, field) or (
-        value != MISSING and _lists(MEASUREMENTS, example, field)
+        value != MISSING and _lists(DESCRIPTIONS, example, field)
     )
 
 
