@@ -228,6 +228,7 @@ print(len(files), len(keys))
 """
 
 
+@pytest.mark.slow  # it hashes the package once for each of its files
 def test_and_every_file_of_the_package(tmp_path):
     """In a copy that is imported from its own place, so that finding the package is tested too."""
     source, ignored = ROOT / "src/samebits", shutil.ignore_patterns("__pycache__")

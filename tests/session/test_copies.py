@@ -160,7 +160,7 @@ def test_state_under_fallback_is_refused_until_a_reset(monkeypatch):
     ("name", "change", "message"),
     [
         ("model.onnx", lambda path: path.write_bytes(CUSTOM), "model.onnx has changed"),
-        ("model.onnx", Path.unlink, "no such file.*from its bytes"),
+        ("model.onnx", Path.unlink, "no such file.*from bytes"),
         ("data", lambda path: path.write_bytes(path.read_bytes()[::-1]), "data of .* has changed"),
     ],
 )
