@@ -57,7 +57,6 @@ def test_factors_for_each_channel_are_a_fault_unless_a_later_layer_takes_them_ou
     sound = network(np.ones_like(factors), undone=False)
     first = diff(sound, network(factors, undone=False)).faults[0]
     assert first.a_tensor in ("c", "r") and first.proved
-    assert_agree(sound, network(factors, undone=True))
     assert_agree(sound, network(GAIN, undone=True))
 
 

@@ -40,6 +40,7 @@ _SAME = 0.02  # of a tensor's standard deviation: the error that requantised wei
 _PROPORTIONAL = 1e-6  # a `_dissimilarity` below this means that one is a multiple of the other
 _FEW = 8  # so few values may be proportional by chance
 _BEYOND_ROUNDING = 1e-3  # the most `_dissimilarity` that rounding gives
+_ROUNDED_WEIGHTS = 0.3  # the most `_weight_gap` that rounding to int8 gives: 3% of their RMS
 _TIE = 0.02  # added to `_dissimilarity` for each fusable node that only one subgraph has
 _OPPOSITE = 2  # the greatest `_dissimilarity`
 _CANDIDATES = 16  # how many of A's next unlinked tensors are tried for each tensor of B
@@ -104,9 +105,8 @@ def _dissimilarity(x: Array, y: Array) -> float:
     return 1 - float(np.mean(x * y)) / (rms(x) * rms(y) or math.inf)
 
 
-def _weight_gap(pair: LayerPair) -> float:
+def _weight_gap(mine: EditableNode | None, theirs: EditableNode | None) -> float:
     """Compares the sorted weights, to tell parallel branches apart when the values cannot."""
-    mine, theirs = pair.a.main, pair.b.main
     if not (mine and theirs and mine.is_linear and theirs.is_linear):
         return 0.0
     if mine.weights.values.size != theirs.weights.values.size:
@@ -216,20 +216,28 @@ class Alignment:
         for node in nodes_between(self._linked.keys(), later[:_CANDIDATES]):
             if reached.intersection(node.inputs):
                 reached.update(node.outputs)
-        # Later layers may just damp a wrong scale. Ones that take it out are wrong without it.
+        # Later layers may just damp a wrong scale. Ones that take it out are wrong without it, or,
+        # where their results are too coarse to show that, have other weights than A's.
         unscaled = link.layout(self._a_values(link.a)).astype(np.float32)
         return any(
-            self._agrees_if(x, link.b, array) and not self._agrees_if(x, link.b, unscaled)
+            (equal := self._equal_link_if(x, link.b, array))
+            and (not self._equal_link_if(x, link.b, unscaled) or self._is_reweighted(equal, link))
             for x in later[:_CANDIDATES]
             if x in reached
         )
 
-    def _agrees_if(self, value: Value, earlier: Value, array: Array) -> bool:
-        """Whether B's `value` would equal a tensor of A, if its `earlier` tensor were `array`."""
+    def _equal_link_if(self, value: Value, earlier: Value, array: Array) -> Link | None:
+        """The `_equal_link` that B's `value` would have, if its `earlier` tensor were `array`."""
         known, self._computed = self._computed, self._computed | {earlier: array}
         found = self._value(value)
         self._computed = known
-        return found is not None and self._equal_link(value, found) is not None
+        return None if found is None else self._equal_link(value, found)
+
+    def _is_reweighted(self, link: Link, earlier: Link) -> bool:
+        """Whether the layer between two links has weights that differ by more than rounding."""
+        mine = self._a.subgraph(link.a, {earlier.a, *self.links.by_a}).main
+        theirs = self._b.subgraph(link.b, {earlier.b, *self._linked}).main
+        return _weight_gap(mine, theirs) > _ROUNDED_WEIGHTS
 
     @staticmethod
     def _ends_early(pair: LayerPair, network: EditableNetwork) -> bool:
@@ -351,7 +359,13 @@ class Alignment:
         for candidate in filter(may_match, self._candidates_for(value)):
             score, link = self._likeliest_link(candidate, value, array)
             if (pair := pair_up(self._a, self._b, link, self.links)) and _have_same_layers(pair):
-                ranked.append((score + _weight_gap(pair) + _extra_nodes(pair), len(ranked), pair))
+                ranked.append(
+                    (
+                        score + _weight_gap(pair.a.main, pair.b.main) + _extra_nodes(pair),
+                        len(ranked),
+                        pair,
+                    )
+                )
         if ranked:
             return min(ranked)[-1]
         if not hasattr(own.op, "window"):
@@ -361,7 +375,11 @@ class Alignment:
             pair = pair_up(self._a, self._b, Link(candidate, value, None), self.links)
             if pair and len(pair.a.anchors) == 1 and _have_same_layers(pair):
                 windowed = all(hasattr(side.anchors[-1].op, "window") for side in (pair.a, pair.b))
-                if windowed and candidate.shape[-1] == value.shape[-1] and _weight_gap(pair) < 1:
+                if (
+                    windowed
+                    and candidate.shape[-1] == value.shape[-1]
+                    and _weight_gap(pair.a.main, pair.b.main) < 1
+                ):
                     return pair
         return None
 
