@@ -286,3 +286,9 @@ def test_without_the_extra(genai, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(package.BackendError, match=r'^.*`pip install "samebits\[text\]"`\.$'):
         generate(genai, "a")
+
+
+def test_with_a_tokenizers_of_another_api(genai, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(package.BackendError, match=r'not 1.0.1. Run `pip install "samebits\[text'):
+        generate(genai, "a")

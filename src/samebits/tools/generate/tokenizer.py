@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from samebits.errors import InputError, InvalidModelError
-from samebits.runners.runtime import import_runtime
+from samebits.errors import BackendError, InputError, InvalidModelError
+from samebits.runners.runtime import how_to_install, import_runtime
 from samebits.tools.generate.folder import ModelFolder
 
 _FILE = "tokenizer.json"
@@ -16,6 +16,10 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 class Tokenizer:
     def __init__(self, folder: ModelFolder):
         library, self._path = import_runtime("tokenizers"), folder.path / _FILE
+        if not (version := library.__version__).startswith("0."):
+            raise BackendError(
+                f"tokenizers must be below 1.0, not {version}. {how_to_install('tokenizers')}"
+            )
         if (text := folder.text(_FILE)) is None:
             raise InputError(f"{folder.path} lacks {_FILE}. Copy it from the original model.")
         with self._failures_explained():
