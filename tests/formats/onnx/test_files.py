@@ -155,6 +155,13 @@ def test_files_that_the_checker_rejects():
         run(proto("(float[4] x) => (y) { y = Neg(a)  a = Add(x, y) }"))
 
 
+@pytest.mark.parametrize("name", [b"Unheard", b"acme"])
+def test_an_operator_whose_name_is_not_text(name):
+    content = proto("(float[2] x) => (float[2] y) { y = acme.Unheard(x) }").SerializeToString()
+    with pytest.raises(InvalidModelError, match=r"name of an operator .* is damaged"):
+        Session(content.replace(name, b"\xff" + name[1:]), backend="reference")
+
+
 def test_an_attribute_without_a_type_is_not_dropped():
     model = proto("(float[4] x) => (y) { y = Softmax<axis=0>(x) }")
     model.graph.node[0].attribute[0].ClearField("type")

@@ -97,6 +97,10 @@ class OnnxModel(Model):
             and len(set(names)) == len(names),
             f"the names of the inputs and outputs of {self.name} are damaged. Export it again.",
         )
+        require(  # protobuf gives bytes for a string that is not UTF-8
+            all(isinstance(part, str) for operator in self._operators() for part in operator),
+            f"the name of an operator in {self.name} is damaged. Export it again.",
+        )
         self.inputs = [tensor_info(x) for x in self._inputs]
         self.outputs = [tensor_info(y) for y in {y.name: y for y in graph.output}.values()]
         self.tensors = Tensors(self.path, structure.all_tensors(proto), content)
