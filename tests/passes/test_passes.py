@@ -71,3 +71,11 @@ def test_a_qdq_convolution_is_integer_and_honours_its_bias(bias, constants):
     assert [str(x.dtype) for x in (*conv.inputs, conv.output)] == ["int8", "int8", "int32", "int32"]
     y = Session(source, backend="reference").run({"x": np.full((1, 1, 1, 1), 4, "i1")})["y"]
     assert y.item() * 0.5 == 2 * 1.5 + 5
+
+
+def test_a_rounded_bias_whose_step_dwarfs_the_output_scale():
+    text = (QDQ_CONV % "").replace("total, half", "total, tiny")
+    scales = {"half": np.float32(1e10), "tiny": np.float32(1e-30), "zero": np.int8(0)}
+    model = onnx_model(text, **scales, three=np.full((1, 1, 1, 1), 3, "i1"), b=np.ones(1, "f4"))
+    y = Session(model, backend="reference").run({"x": np.full((1, 1, 1, 1), 4, "i1")})["y"]
+    assert y.item() == 127

@@ -157,7 +157,7 @@ def _integer_bias(y: Value, output: Quantization, x: Value, weights: Value) -> V
         return None
     if np.any(counts * steps != real):
         description = "the bias was rounded to the input's scale times the weights'"
-        approximated(y.node, description, math.ceil(steps.max() / 2 / output.scales[0]))
+        approximated(y.node, description, math.ceil(float(steps.max()) / 2 / output.scales[0]))
     return constant(counts, quantization=wanted)
 
 
