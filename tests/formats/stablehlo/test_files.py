@@ -235,3 +235,12 @@ def test_no_damage_to_a_file_gets_past_the_child_process():
             run(Session(damaged.tobytes(), backend="reference"), X)
         except samebits.SamebitsError as error:
             assert "Traceback" not in str(error)
+
+
+def test_an_attribute_that_the_parser_has_no_memory_for(in_process, monkeypatch):
+    def parse(*_):
+        raise MemoryError("std::bad_alloc")  # as for a padding of `dense<0>` with 2³¹ rows
+
+    monkeypatch.setattr("jaxlib.mlir.ir.Module.parse", parse)
+    with pytest.raises(InvalidModelError, match="runs out of memory on it"):
+        Source(b"module { expands }")

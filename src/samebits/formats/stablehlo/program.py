@@ -109,6 +109,8 @@ def _parse(content: bytes, context: Any) -> Any:
             return ir.Module.parse(content.removeprefix(b"\xef\xbb\xbf"), context)
     except ir.MLIRError as error:
         messages[:0] = (line for line in str(error).splitlines() if line.startswith("error"))
+    except MemoryError:  # its verifier expands attributes such as `dense<0>` to their declared size
+        messages[:0] = ["MLIR's parser runs out of memory on it"]
     except ValueError:  # also if a message is not UTF-8
         pass
     finally:
