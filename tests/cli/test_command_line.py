@@ -116,6 +116,13 @@ def test_each_kind_of_input_file(folder, name, save, prefix):
     np.testing.assert_array_equal(np.load("out.npz")["y"], np.maximum(X, 0))
 
 
+@pytest.mark.parametrize("name", ["y.npy", "y.pb", "Y.BIN"])
+def test_the_archive_of_outputs_is_not_named_as_another_format(folder, name):
+    done = samebits("run", "relu.onnx", "-o", name, *REFERENCE)
+    assert done.status == 2 and "End its name with .npz" in done.stderr
+    assert not (folder / name).exists()
+
+
 @pytest.mark.parametrize(
     "options", [["--mean", "0.2", "--std", "0.4,0.2,0.1"], ["--mean", "51", "--std", "102,51,25.5"]]
 )

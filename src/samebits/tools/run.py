@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from samebits.errors import InputError
 from samebits.files import StrPath, check_not_an_input, write_file
 from samebits.inputs.files import npz_bytes
 from samebits.inputs.labels import Labels, fitted_labels
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from samebits.session.plan import Fallback
 
 _TOP = 5
+_OTHER_TENSOR_FILES = (".npy", ".pb", ".bin")
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,8 @@ def run(
     if output is not None:
         label_files = [labels] if isinstance(labels, str | os.PathLike) else []
         check_not_an_input(output, [*source.files, *label_files])
+        if os.fspath(output).lower().endswith(_OTHER_TENSOR_FILES):
+            raise InputError(f"{output} would hold an .npz archive. End its name with .npz.")
     options = {"backend": backend, "threads": threads, "fallback": fallback, "seed": seed}
     session, _, results = first_run(
         source, inputs, shapes or {}, constants or {}, state or {}, **options
