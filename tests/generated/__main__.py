@@ -19,7 +19,7 @@ USUAL = [
     *("cortex-a53", "cortex-a76", "i8mm", "cortex-m4", "cortex-m55", "riscv64", "hexagon"),
     *("wasm", "gpu", "gpu-candidates", "gcc", "clang"),
 ]
-_CHAINS_IN_A_BATCH = 125  # what a Cortex-M55 board has room for
+_CHAINS_IN_A_BATCH = 125
 _LAYER_GRAPHS_IN_A_BATCH = 12
 
 

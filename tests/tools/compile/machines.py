@@ -32,6 +32,7 @@ class Machine:
     isa: str | None = None
     tick: float = 0
     compiler: tuple[str, ...] = ()
+    linker_script: Path | None = None  # in place of the example's
 
     @property
     def platform(self):
@@ -61,6 +62,7 @@ def _board(name):
 
 
 _A53 = _user("aarch64", "cortex-a53")
+_DDR = PROGRAMS / "an547.ld"
 _GCC_WITH_VNNI = "gcc", "-march=x86-64-v4", "-mavx512vnni"
 MACHINES = {
     machine.name: machine
@@ -76,7 +78,7 @@ MACHINES = {
         Machine("hexagon", "hexagon", ("qemu-hexagon",)),
         Machine("wasm", "wasm", ("node",)),
         Machine("cortex-m4", "cortex-m4", _board("mps2-an386"), tick=40),
-        Machine("cortex-m55", "cortex-m55", _board("mps3-an547"), tick=31.25),
+        Machine("cortex-m55", "cortex-m55", _board("mps3-an547"), tick=31.25, linker_script=_DDR),
         Machine("wine", "windows-x86_64", ("wine",)),
         Machine("gcc", "c", compiler=("gcc",)),
         Machine("clang", "c", compiler=("clang",)),
@@ -147,7 +149,7 @@ def run_on(machine, folder, models, inputs, work, self_test=True):
         (module,) = folder.glob("lib/*.wasm")
         arguments = PROGRAMS / "run.mjs", folder / "lib/samebits.mjs", module, work / "given"
     else:
-        arguments = [_link_bare(platform, folder, given, work)]
+        arguments = [_link_bare(machine, folder, given, work)]
     results = []
     for model, line in zip(models, execute(*machine.command, *arguments).splitlines(), strict=True):
         ticks, outputs, status, stack = line.split(" ")
@@ -187,16 +189,16 @@ def _arrays(model, data):
     return arrays
 
 
-def _link_bare(platform, folder, given, work):
+def _link_bare(machine, folder, given, work):
+    platform = machine.platform
     for path, content in embedded("given", [memoryview(given)]).items():
         (work / Path(path).name).write_bytes(content.encode() if type(content) is str else given)
     tools, program = Toolchain(platform, folder, work), work / "program.elf"
     sources, (archive,) = [PROGRAMS / "bare.c", work / "given.c"], folder.glob("lib/*.a")
     if platform.system == "cortex-m":
         objects = tools.compile([*sources, folder / "examples/mps2.c"])
-        tools.link(
-            [*objects, archive, f"-Wl,-T,{folder}/examples/mps2.ld", "-Wl,-e,reset"], program
-        )
+        script = machine.linker_script or folder / "examples/mps2.ld"
+        tools.link([*objects, archive, f"-Wl,-T,{script}", "-Wl,-e,reset"], program)
     else:
         objects = tools.compile([*sources, PROGRAMS / "hexagon.c"])
         tools.link([*objects, archive, "-static"], program)
