@@ -104,6 +104,11 @@ def test_all_refusals_come_in_one_message_with_their_lines(in_process):
                 "@shape_assertion() : ()",
             )
         ),
+        (
+            function_of("%y = stablehlo.abs %x : tensor<2xf32>").replace(b"@main", rb'@"m\FF"'),
+            InvalidModelError,
+            "a name is not UTF-8",
+        ),
         (b"module {}", InvalidModelError, "no function called main"),
     ],
 )

@@ -37,6 +37,7 @@ _STRUCTURES = {
 _UNIFORM = re.compile(r"!quant\.uniform<([iu])(\d+)(?:<(-?\d+):(-?\d+)>)?:(\w+)(?::(\d+))?, (.*)>")
 _HELPERS = ("broadcast_in_dim", "concatenate", "convert", "get_dimension_size", "reshape")
 _MAX_ATTRIBUTE_ELEMENTS = 64  # other than a constant's
+_NOT_TEXT = "conversion error"  # from nanobind, which has no exception of its own for it
 
 
 def _element(type: Any) -> tuple[str, Uniform | None]:
@@ -190,7 +191,9 @@ def extract(content: bytes) -> HloModule:
         return Extraction(InlinedProgram(content)).module
     except RecursionError:
         raise InvalidModelError("its calls or regions are nested too deeply") from None
-    except UnicodeDecodeError:
+    except (UnicodeDecodeError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and _NOT_TEXT not in str(error):
+            raise
         raise InvalidModelError("a name is not UTF-8") from None
 
 
