@@ -45,7 +45,11 @@ def test_floats_agree_with_onnx_runtime(seed):
 def test_integers_differ_from_onnx_runtime_by_rounding_at_most(seed, tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(model(seed))
     report = samebits.diff(path, f"{path}@reference")
-    assert report.verdict in ("identical", "rounding"), str(report)
+    assert report.verdict != "diverged", str(report)
+    if report.verdict == "inconclusive":  # the model saturates, and then nothing is left to round
+        assert "constant or saturated" in str(report)
+        inputs = random_inputs(samebits.Session(path, backend="reference").inputs)
+        assert_same_bits(outputs(path), OnnxRuntime(model(seed)).run(inputs))
 
 
 @seeds(4, 80)
