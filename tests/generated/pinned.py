@@ -132,3 +132,10 @@ def comparisons_with_nan(given):
 def padded_bytes(given):
     """rusticl gives 0 for the constant, if a branch chooses between it and a byte in memory."""
     yield tosa.Pad(((1, 1),))(given([1, -2], DType.INT8, 35), constant(8, DType.INT8))
+
+
+@case
+def short_reductions_of_bools(given):
+    """For MVE, LLVM's SLP vectoriser joins masks of two widths, which its back end cannot do."""
+    for kind, count in itertools.product(("ALL", "ANY"), (7, 13, 22, 29)):
+        yield tosa.Reduce(kind, 0)(given([kind == "ALL"] * 21 + [kind == "ANY"], DType.BOOL, count))

@@ -48,7 +48,7 @@ class Platform:
         """For portable floats, which may use MVE's float instructions."""
         if self.isas != (MVE,):
             return self
-        options = "-DSB_WRITTEN_VECTORS_ONLY", "-fno-vectorize", "-fno-slp-vectorize"
+        options = "-DSB_WRITTEN_VECTORS_ONLY", "-fno-vectorize", _NO_SLP
         return replace(self, extras="+mve_fp", options=options)
 
     @property
@@ -87,6 +87,8 @@ class Platform:
 
 
 _THUMB = "thumb-freestanding-eabihf"
+_M55 = "cortex_m55+mve+fp_armv8d16"
+_NO_SLP = "-fno-slp-vectorize"  # for MVE, LLVM 22 crashes on what it makes of a reduction of bools
 PLATFORMS = {
     found.name: found
     for found in (
@@ -101,7 +103,7 @@ PLATFORMS = {
         Platform("windows-arm64", "windows", triple_of("windows", "aarch64"), _ARM64[:1]),
         Platform("cortex-m4", "cortex-m", _THUMB, (DSP,), "cortex_m4+vfp4d16sp"),
         # MVE's float instructions flush denormals, so default floats get only the integer ones.
-        Platform("cortex-m55", "cortex-m", _THUMB, (MVE,), "cortex_m55+mve+fp_armv8d16"),
+        Platform("cortex-m55", "cortex-m", _THUMB, (MVE,), _M55, options=(_NO_SLP,)),
         Platform("hexagon", "bare", "hexagon-freestanding", (HEXAGON,), "hexagonv67"),
         Platform("riscv64", "linux", "riscv64-linux-gnu.2.27"),
         Platform("wasm", "wasm", "wasm32-freestanding", (SIMD128,), "generic+simd128"),
