@@ -98,7 +98,8 @@ def show_costs(machines, everything, checkout, work):
     for sample, machine in itertools.product(everything, (x for x in machines if x.tick)):
         tuned = platform_named(machine.target)
         ((_, _, ours, size),) = run([machine], tuned, [sample])
-        ((_, _, plain, _),) = run([machine], replace(tuned, isas=(GENERIC,)), [sample])
+        portable = replace(tuned, isas=(GENERIC,), options=())  # with all of the vectorisers
+        ((_, _, plain, _),) = run([machine], portable, [sample])
         bits = [verdict(sample, ours), verdict(sample, plain)]
         figures = [f"{n:,}" for n in (size.flash, size.ram, ours.instructions, plain.instructions)]
         beside = ["", ""]

@@ -170,6 +170,6 @@ class LibraryCompiler:
 
 
 def _targets(platform: Platform, shares_weights: bool = False) -> list[CpuTarget]:
-    if platform.is_microcontroller:
+    if platform.isas[0].architecture == "thumb":
         return list(map(MicroTarget, platform.isas))
     return [CpuTarget(isa, shares_weights, len(platform.isas) > 1) for isa in platform.isas]
