@@ -139,3 +139,15 @@ def short_reductions_of_bools(given):
     """For MVE, LLVM's SLP vectoriser joins masks of two widths, which its back end cannot do."""
     for kind, count in itertools.product(("ALL", "ANY"), (7, 13, 22, 29)):
         yield tosa.Reduce(kind, 0)(given([kind == "ALL"] * 21 + [kind == "ANY"], DType.BOOL, count))
+
+
+@case
+def packed_rows_that_end_within_a_block(given):
+    """PoCL's LLVM 15 aborts on a masked load that serves both as integers and as floats."""
+    for depth, length in ((2, 1), (3, 1), (6, 1), (2, 4), (18, 4)):
+        blocks = -(-depth // (4 * length))
+        x = given([1.5, -7, 100], DType.FLOAT32, depth)
+        weights = np.random.default_rng(0).integers(256, size=(16, blocks, length), dtype="u1")
+        scales, zero_points = np.ones((16, blocks), "f4"), np.ones((16, blocks), "u1")
+        operands = map(constant, (weights, scales, zero_points, np.zeros(16, "f4")))
+        yield tosa.PackedMatMul(bits=2, integer=True)(x, *operands)

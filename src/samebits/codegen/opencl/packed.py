@@ -81,7 +81,8 @@ class PackedKernels:
                 return select(k.below(self.size), x.cast(DType.FLOAT32), 0)
 
             bits, total = b.let(const(0, DType.INT32)), b.let(const(0, DType.INT32))
-            with b.loop(self.size) as k:
+            # PoCL's LLVM 15 aborts for AVX-512 if both loops unroll to the same padded load.
+            with b.loop(min(self.size, self.x.shape[-1])) as k:
                 b.assign(bits, maximum(bits, rule.magnitude_bits(activation(k))))
             largest = bits.bitcast(DType.FLOAT32)
             per_unit = b.let(rule.steps_per_unit(largest))
