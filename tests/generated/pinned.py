@@ -151,3 +151,14 @@ def packed_rows_that_end_within_a_block(given):
         scales, zero_points = np.ones((16, blocks), "f4"), np.ones((16, blocks), "u1")
         operands = map(constant, (weights, scales, zero_points, np.zeros(16, "f4")))
         yield tosa.PackedMatMul(bits=2, integer=True)(x, *operands)
+
+
+@case
+def signalling_nan_against_a_constant(given):
+    """Arm's instructions that ignore a quiet NaN return a signalling one."""
+    values = np.array([0x7F800001, 0xFFA00000, 0x7FC00000, 0x40400000, 0], "u4").view("f4")
+    for count, bound in itertools.product((1, 19), (2, 0)):
+        x = given(values, DType.FLOAT32, count)
+        yield from (tosa.Minimum(True)(bound, x), tosa.Maximum(True)(x, bound))
+        yield tosa.Clamp(bound, 6, ignore_nan=True)(x)
+        yield tosa.select(tosa.greater(bound, x), x, bound)

@@ -38,7 +38,7 @@ def test_same_bytes_under_portable_floats(target, request):
         request.getfixturevalue("like_a_phone")
     first = 100 * [*QUICK, *OTHERS].index(target)
     names = [*(f"chain:{first + n}" for n in range(8)), "layers:1", f"attention:{first}"]
-    names += ["pinned:comparisons_with_nan"]
+    names += ["pinned:comparisons_with_nan", "pinned:signalling_nan_against_a_constant"]
     assert differences([f"portable:{name}" for name in names], [target]) == []
 
 

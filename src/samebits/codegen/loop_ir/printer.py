@@ -76,6 +76,13 @@ def _is_long_innermost(loop: Loop) -> bool:
     return is_innermost and len(list(walk(loop.body))) >= _LONG_BODY
 
 
+def _may_be_signalling(x: Expr) -> bool:
+    """Arithmetic gives only quiet NaNs, unless it is optimised away, as `x * 1` may be."""
+    if x.op in ("add", "sub", "mul", "div", "fma") and all(y.op != "constant" for y in x.args):
+        return False
+    return x.dtype.is_float and x.op != "constant"
+
+
 class CPrinter:
     """Prints one kernel. Equal kernels print equally, whatever tensors they are given.
 
@@ -338,8 +345,7 @@ class CPrinter:
 
     def arithmetic(self, expr: Expr, args: list[str]) -> str:
         """By an intrinsic, or else by an operator of C, or else lane by lane."""
-        is_ordering = expr.op in ("lt", "le") and all(map(self.may_be_float_zero, expr.args))
-        if is_ordering and not all(x.dtype is DType.FLOAT32 and is_flushed(x) for x in expr.args):
+        if expr.op in ("lt", "le") and self.differs_from_extremum(*expr.args):
             args = self.with_hidden_zero(expr, args)
         elif expr.op == "div" and self.may_be_float_zero(expr.args[1]):
             args = [args[0], f"SB_DIVISOR({args[1]})"]
@@ -358,6 +364,16 @@ class CPrinter:
         by_lane = ([self.lane(x, at) for x in named] for at in range(expr.lanes))
         lanes = (self.scalar(expr, operands) for operands in by_lane)
         return self.pack(self.type(expr.dtype, expr.lanes), lanes)
+
+    def differs_from_extremum(self, *sides: Expr) -> bool:
+        """Whether a choice between them may differ from an instruction for the lesser or greater.
+
+        Those order the two zeros, and on Arm give NaN for a constant and a signalling NaN.
+        """
+        if any(x.op == "constant" for x in sides) and any(map(_may_be_signalling, sides)):
+            return True
+        are_flushed = all(x.dtype is DType.FLOAT32 and is_flushed(x) for x in sides)
+        return all(map(self.may_be_float_zero, sides)) and not are_flushed
 
     def may_be_float_zero(self, x: Expr) -> bool:
         return x.dtype.is_float and (x.op != "constant" or x.value == 0)
