@@ -25,3 +25,14 @@ def test_random_layers(target, first_seed):
             assert_same_bits(result.outputs, sample.expected)
             assert result.passed_self_test
             assert size is None or 0 < result.stack <= size.stack
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cortex-m4", "cortex-m55"])
+def test_table_of_costs(target, tmp_path, capsys):
+    """Nothing else builds portable C for a Cortex-M and runs it."""
+    machines = usual_machines(target)
+    skip_if_missing(machines[0].missing)
+    sample = samples.random_layers(1, DType.INT8, chains=2)
+    assert table.show_costs(machines, [sample], None, tmp_path)
+    assert sample.model.name in capsys.readouterr().out
